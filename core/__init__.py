@@ -1,0 +1,1 @@
+"""Errors, settings, cache geometry and memory descriptors."""

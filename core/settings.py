@@ -1,0 +1,90 @@
+"""The settings: `kv_connector_extra_config` as one typed object."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from .errors import InvalidSetting
+
+TransportName = Literal["cuda_ipc", "rdma", "tcp"]
+FASTEST_FIRST: tuple[TransportName, ...] = ("cuda_ipc", "rdma", "tcp")
+
+MIB = 1 << 20
+
+_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+_Host = Annotated[str, Meta(min_length=1, max_length=253)]
+_Port = Annotated[int, Meta(ge=1, le=65_535)]
+_Byte = Annotated[int, Meta(ge=0, le=255)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/configuration.md describes each field."""
+
+    transport: Literal["auto", "cuda_ipc", "rdma", "tcp"] = "auto"
+    overlap: bool = False
+    verify: Literal["off", "sampled", "all"] = "off"
+
+    lease_seconds: _Seconds = 30.0
+    max_lease_seconds: _Seconds = 600.0
+    connect_timeout_seconds: _Seconds = 5.0
+    read_timeout_seconds: _Seconds = 30.0
+
+    bind_host: _Host | None = None
+    advertise_host: _Host | None = None
+    port: _Port | None = None
+    port_range: tuple[_Port, _Port] | None = None
+
+    tcp_streams: Annotated[int, Meta(ge=1, le=64)] = 8
+    staging_bytes: Annotated[int, Meta(ge=8 * MIB)] = 256 * MIB
+
+    rdma_devices: tuple[str, ...] = ()
+    rdma_gid_index: _Byte | None = None
+    rdma_traffic_class: _Byte = 0
+    rdma_service_level: Annotated[int, Meta(ge=0, le=15)] = 0
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        """Check users' values, naming the first that is unknown or out of range."""
+        for key in values:
+            if key not in cls.__struct_fields__:
+                raise _unknown(str(key), cls.__struct_fields__)
+        try:
+            # Not strict: command lines and Helm charts turn numbers into strings.
+            settings = msgspec.convert(dict(values), cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise _invalid(error, values) from error
+        settings._check_together()
+        return settings
+
+    def checked(self) -> Self:
+        """The constructor checks nothing, so whoever is handed an instance calls this."""
+        return self.parse(msgspec.structs.asdict(self))
+
+    def _check_together(self) -> None:
+        if self.max_lease_seconds < self.lease_seconds:
+            raise InvalidSetting(
+                f"max_lease_seconds ({self.max_lease_seconds:g}) is below "
+                f"lease_seconds ({self.lease_seconds:g})"
+            )
+        if self.port_range and self.port_range[0] > self.port_range[1]:
+            raise InvalidSetting(f"port_range {list(self.port_range)} must be [first, last]")
+
+
+def _unknown(key: str, known: tuple[str, ...]) -> InvalidSetting:
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    return InvalidSetting(
+        f"unknown setting {key!r}",
+        remedy=f"Did you mean {nearest!r}? The settings are: {', '.join(known)}.",
+    )
+
+
+def _invalid(error: msgspec.ValidationError, values: Mapping[str, object]) -> InvalidSetting:
+    problem, _, path = str(error).rpartition(" - at `$.")
+    key = path.rstrip("`").partition("[")[0]
+    field = next(f for f in msgspec.inspect.type_info(Settings).fields if f.name == key)  # pyright: ignore[reportAttributeAccessIssue]
+    if isinstance(field.type, msgspec.inspect.LiteralType):
+        problem = f"Expected one of {', '.join(map(str, field.type.values))}"
+    return InvalidSetting(f"setting {key} cannot be {values[key]!r}: {problem}")

@@ -1,0 +1,1 @@
+"""The machine without verbs: CUDA, GPU and NIC topology, tensor eligibility."""

@@ -1,0 +1,90 @@
+"""The cluster secret, and the keys derived from it."""
+
+import hmac
+import os
+import secrets
+import stat
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from ..core.errors import SecretUnusable
+
+MIN_BYTES = 16
+MAX_BYTES = 4096
+
+_KUBERNETES_REMEDY = (
+    "Run `kubectl create secret generic kvrail --from-literal=secret=$(openssl rand -hex 32)`, and "
+    "give every prefill and decode container `env: [{name: KVRAIL_SECRET, valueFrom: "
+    "{secretKeyRef: {name: kvrail, key: secret}}}]`."
+)
+
+
+class Secret:
+    """The secret is the text itself, less surrounding white space, in a file as in a variable."""
+
+    def __init__(self, value: bytes, source: str = "the caller") -> None:
+        value = value.removeprefix(b"\xef\xbb\xbf").strip()
+        if not MIN_BYTES <= len(value) <= MAX_BYTES:
+            raise SecretUnusable(
+                f"the secret from {source} must have {MIN_BYTES} to {MAX_BYTES} bytes, "
+                f"and has {'fewer' if len(value) < MIN_BYTES else 'more'}"
+            )
+        self._value = value
+        self.source = source
+        self.key_id = self.derive("key id")[:4]
+
+    @classmethod
+    def load(cls, *, create: bool = True) -> Self:
+        if (value := os.environ.get("KVRAIL_SECRET")) is not None:
+            return cls(os.fsencode(value), "KVRAIL_SECRET")
+        if named := os.environ.get("KVRAIL_SECRET_FILE"):
+            return cls._read(Path(named))
+        path = default_path()
+        if not os.path.exists(path):
+            if "KUBERNETES_SERVICE_HOST" in os.environ:
+                raise SecretUnusable(
+                    "no secret is set, and one made up in this pod would match no other pod's",
+                    remedy=_KUBERNETES_REMEDY,
+                )
+            if not create:
+                raise SecretUnusable(f"no secret is set, and {path} does not exist yet")
+            _create(path)
+        return cls._read(path, private=True)
+
+    @classmethod
+    def _read(cls, path: Path, *, private: bool = False) -> Self:
+        try:
+            with path.open("rb") as file:
+                if private and os.fstat(file.fileno()).st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+                    raise SecretUnusable(
+                        f"other users have access to {path}", remedy=f"Run `chmod 600 {path}`."
+                    )
+                return cls(file.read(2 * MAX_BYTES), str(path))
+        except OSError as error:
+            raise SecretUnusable(f"cannot read the secret in {path}: {error.strerror}") from error
+
+    def derive(self, purpose: str) -> bytes:
+        """A 32-byte key that says nothing about the secret or about other purposes' keys."""
+        return hmac.digest(self._value, b"kvrail/1/" + purpose.encode(), "sha256")
+
+    def __repr__(self) -> str:
+        return f"Secret(key id {self.key_id.hex()}, from {self.source})"
+
+
+def default_path() -> Path:
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(config, "kvrail", "secret")
+
+
+def _create(path: Path) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(secrets.token_hex(32), file=draft, flush=True)
+            os.fsync(draft.fileno())
+            # Unlike a rename, a link never replaces the file of an engine that got there first.
+            os.link(draft.name, path)
+    except OSError as error:
+        if not os.path.exists(path):
+            raise SecretUnusable(f"cannot create {path}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""Tools for operators: node checks, diagnosis, the link test and the benchmark."""

@@ -1,0 +1,1 @@
+"""Diagnosis of pasted reports and logs."""

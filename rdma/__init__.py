@@ -1,0 +1,1 @@
+"""Verbs: ports, the memory registry and queue pairs."""

@@ -1,0 +1,1 @@
+"""The ways to read a peer's memory, behind one interface."""
