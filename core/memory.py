@@ -4,7 +4,8 @@ A *pool address* is `storage index << STORAGE_BITS | offset`. It is one integer,
 arrays, yet it is no pointer, and pieces of two storages are never adjacent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Annotated, NamedTuple, Self
 
 import msgspec
@@ -69,6 +70,28 @@ class Pieces(NamedTuple):
         length = np.minimum(whole.length - skip, limit)
         return Pieces(whole.source + skip, whole.destination + skip, length)
 
+    def batches(self, max_bytes: int, max_pieces: int) -> Iterator["Pieces"]:
+        """The same bytes in the same order, in batches that keep both limits."""
+        pieces = self.split(max_bytes)
+        ends = np.cumsum(pieces.length)
+        start = 0
+        while start < pieces.size:
+            done = ends[start - 1] if start else 0
+            stop = min(int(ends.searchsorted(done + max_bytes, "right")), start + max_pieces)
+            yield pieces.take(slice(start, stop))
+            start = stop
+
+    def shares(self, count: int) -> list["Pieces"]:
+        """The same bytes in the same order, in at most `count` parts of about equal size."""
+        if count == 1:
+            return [self]
+        total = self.total_bytes
+        # Cuts fall on multiples of 4 KiB within a piece, so aligned pieces stay aligned.
+        pieces = self.split(max(total // (16 * count) // 4096, 1) * 4096)
+        marks = np.arange(1, count) * total // count
+        cuts = np.unique([0, *np.cumsum(pieces.length).searchsorted(marks, "right"), pieces.size])
+        return [pieces.take(slice(start, stop)) for start, stop in pairwise(cuts.tolist())]
+
     @staticmethod
     def join(parts: Sequence["Pieces"]) -> "Pieces":
         if len(parts) == 1:
@@ -83,8 +106,14 @@ class AddressMap:
 
     def __init__(self, extents: Sequence[tuple[int, int]], owner: str) -> None:
         """`extents` has each storage's (base, length), by index; `owner` is for errors."""
-        self.bases, self.lengths = np.array(extents, np.int64).reshape(-1, 2).T.copy()
+        self.table = np.array(extents, np.int64).reshape(-1)
+        self.bases, self.lengths = self.table.reshape(-1, 2).T.copy()
+        self.longest = int(self.lengths.max(initial=0))
         self._owner = owner
+
+    @classmethod
+    def of(cls, memory: Sequence[MemoryDesc], owner: str) -> Self:
+        return cls([(desc.base, desc.length) for desc in memory], owner)
 
     def resolve(self, address: Int64s, length: Int64s) -> Int64s:
         storage, offset = address >> STORAGE_BITS, address & OFFSET_MASK

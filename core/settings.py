@@ -39,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     tcp_streams: Annotated[int, Meta(ge=1, le=64)] = 8
     staging_bytes: Annotated[int, Meta(ge=8 * MIB)] = 256 * MIB
+    extensible_cache: bool = False
 
     rdma_devices: tuple[str, ...] = ()
     rdma_gid_index: _Byte | None = None

@@ -1,0 +1,18 @@
+"""The `kvrail` command. Subcommands import what they need when they run, so `--help` is quick."""
+
+import typer
+
+from .bench import bench
+
+app = typer.Typer(
+    help="Move vLLM's KV cache between engines, and find out why it does not move.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Rich's tracebacks would print local variables, the secret among them.
+    pretty_exceptions_enable=False,
+)
+app.command()(bench)
+
+
+def main() -> None:
+    app(prog_name="kvrail")

@@ -1,0 +1,160 @@
+"""What engines say to each other.
+
+A frame is a version byte, a 64-bit question number, and one packed message. An answer repeats the
+number; number 0 wants no answer.
+
+Version 1 is the first. Adding a message, or a field with a default, needs no new version.
+"""
+
+import struct
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from ..core import wire
+from ..core.address import Address
+from ..core.errors import ERRORS_BY_CODE, BadMessage, KVRailError, PeerError
+from ..core.geometry import BlockList, Geometry
+
+VERSION = 1
+
+_HEADER = struct.Struct("<BQ")
+MAX_FRAME_BYTES = _HEADER.size + wire.MAX_MESSAGE_BYTES
+
+Id = Annotated[bytes, msgspec.Meta(min_length=8, max_length=16)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """The class name is the tag on the wire."""
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """A process, told apart from any later one at the same address."""
+
+    address: Address
+    incarnation: Id
+
+
+class Refusal(Message, frozen=True):
+    """The answer to any question that raised."""
+
+    code: str
+    message: str
+    remedy: str
+    context: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, error: KVRailError) -> Self:
+        return cls(error.code, error.message, error.remedy, error.context)
+
+    def as_error(self, peer: Address) -> KVRailError:
+        error = ERRORS_BY_CODE.get(self.code, PeerError)(self.message, remedy=self.remedy)
+        error.context = {**self.context, "reported by": str(peer)}
+        return error
+
+
+class AskStatus(Message, frozen=True):
+    pass
+
+
+class Status(Message, frozen=True):
+    report: dict[str, Any]
+
+
+# To a transfer engine.
+
+
+class AskMemory(Message, frozen=True):
+    pass
+
+
+class Memory(Message, frozen=True):
+    incarnation: Id
+    geometry: Geometry
+    descs: list[bytes]
+    """Packed `MemoryDesc`s, by storage index."""
+    cards: dict[str, bytes]
+    """By transport, for those that it offers."""
+    withheld: dict[str, str] = {}
+    """Why it does not offer the others."""
+
+
+class Stale(Message, frozen=True):
+    """Sent unasked: what `Memory` said no longer holds."""
+
+
+class AskTransport(Message, frozen=True):
+    transport: str
+    question: bytes
+
+
+class TransportAnswer(Message, frozen=True):
+    answer: bytes
+
+
+class AskChecksum(Message, frozen=True):
+    addresses: bytes
+    lengths: bytes
+    """Both are arrays of little-endian int64."""
+
+
+class Checksum(Message, frozen=True):
+    crc32: int
+
+
+# To a prefill engine's scheduler.
+
+
+class AskRanks(Message, frozen=True):
+    pass
+
+
+class Ranks(Message, frozen=True):
+    incarnation: Id
+    ranks: list[Endpoint]
+
+
+class AskGrant(Message, frozen=True):
+    lease: Id
+    holder: Id
+    seconds: Seconds
+
+
+class Grant(Message, frozen=True):
+    """The blocks stay as they are for `seconds` after the question was sent."""
+
+    blocks: list[BlockList]
+    tokens: int
+    seconds: Seconds
+
+
+class Renew(Message, frozen=True):
+    holds: list[tuple[Id, Id]]
+    """(lease, holder)"""
+
+
+class Release(Message, frozen=True):
+    holds: list[tuple[Id, Id]]
+
+
+Question = (
+    AskStatus | AskMemory | AskTransport | AskChecksum | AskRanks | AskGrant | Renew | Release
+)
+Answer = Refusal | Status | Memory | Stale | TransportAnswer | Checksum | Ranks | Grant
+
+
+def encode(number: int, message: Message) -> bytes:
+    return _HEADER.pack(VERSION, number) + wire.pack(message)
+
+
+def number_of(frame: bytes) -> int:
+    if len(frame) < _HEADER.size:
+        raise BadMessage(f"a frame of {len(frame)} bytes is too short")
+    return _HEADER.unpack_from(frame)[1]
+
+
+def decode(frame: bytes, schema: Any) -> Message:
+    if frame[:1] != bytes([VERSION]):
+        raise BadMessage(f"a message has version {list(frame[:1])}, and this release has {VERSION}")
+    return wire.unpack(frame[_HEADER.size :], schema)

@@ -1,0 +1,255 @@
+"""Turns two geometries and two block lists into arrays of (source, destination, length).
+
+A request is cut into *segments*: runs of tokens that lie in one row on both sides. What must be
+copied for a segment is the same for every segment of that length, up to its two offsets. That
+*pattern* is worked out once, over all layers and heads, and the plan is the outer sum of patterns
+and segments. Python works for each kind of layer, never for a piece.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..core.errors import InvalidBlocks
+from ..core.geometry import BlockList, Geometry, Group, Layer
+from ..core.memory import Int64s, Pieces
+from .pairing import Pair, pair_layers
+
+
+class Plan(NamedTuple):
+    reads: dict[int, Pieces]
+    """By the peer's rank."""
+    zeros: Pieces
+    """Destination bytes that no token fills. Their `source` means nothing."""
+
+
+class Planner:
+    """Plans reads from one peer. The geometries must have passed `check_within`."""
+
+    def __init__(self, sources: Sequence[Geometry], local: Geometry) -> None:
+        self._local = local
+        self._source_blocks = min(source.num_blocks for source in sources)
+        self._source_groups = max(len(source.groups) for source in sources)
+        self._reads = _bundle(pair_layers(sources, local), sources, local)
+        self._zeros = _bundle(
+            [
+                Pair(0, layer, layer, range(layer.first_head, layer.first_head + layer.heads))
+                for layer in local.layers
+                if not local.groups[layer.group].recurrent
+            ],
+            [local],
+            local,
+        )
+
+    @property
+    def ranks(self) -> list[int]:
+        """The peer's ranks that plans read from."""
+        return sorted({bundle.rank for bundle in self._reads})
+
+    def plan(
+        self,
+        source: Sequence[BlockList],
+        destination: Sequence[BlockList],
+        tokens: range,
+        *,
+        zero_rest: bool = False,
+    ) -> Plan:
+        """Copy `tokens`, in each group from its first destination block on.
+
+        A recurrent group lists one block. `zero_rest` asks for the listed destination blocks'
+        bytes past the last token as well.
+        """
+        if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop:
+            raise InvalidBlocks(f"{tokens} is not a run of tokens")
+        sources = _tables(source, "source", self._source_groups, self._source_blocks)
+        targets = _tables(
+            destination, "destination", len(self._local.groups), self._local.num_blocks
+        )
+
+        reads: dict[int, list[Pieces]] = defaultdict(list)
+        for bundle in self._reads:
+            target = targets[bundle.destination.group]
+            slots = bundle.destination.slots_of(tokens, target)
+            for pieces in bundle.pieces(sources[bundle.source.group], target, slots):
+                reads[bundle.rank].append(pieces)
+
+        zeros: list[Pieces] = []
+        for bundle in self._zeros if zero_rest else ():
+            paging, target = bundle.destination, targets[bundle.destination.group]
+            listed = paging.slots_listed(target)
+            rest = range(max(listed.start, paging.slots_of(tokens, target).stop), listed.stop)
+            zeros += bundle.pieces(target, target, rest)
+        return Plan({rank: Pieces.join(parts) for rank, parts in reads.items()}, Pieces.join(zeros))
+
+
+class _Table(NamedTuple):
+    ids: Int64s
+    first: int
+    side: str
+
+
+def _tables(lists: Sequence[BlockList], side: str, groups: int, pool: int) -> list[_Table]:
+    if len(lists) != groups:
+        raise InvalidBlocks(f"the {side} has {groups} cache groups, but {len(lists)} block lists")
+    arrays = [np.asarray(blocks.ids) for blocks in lists]
+    if any(ids.size and (ids.dtype.kind not in "iu" or ids.ndim != 1) for ids in arrays):
+        raise InvalidBlocks(f"the {side}'s block ids must be integers from 0 to {pool - 1}")
+    arrays = [ids.astype(np.int64, copy=False) for ids in arrays]
+    ordered = np.sort(np.concatenate(arrays))
+    if ordered.size and (ordered[0] < 0 or ordered[-1] >= pool):
+        stray = ordered[0] if ordered[0] < 0 else ordered[-1]
+        raise InvalidBlocks(f"{side} block {stray} is outside the pool of {pool} blocks")
+    if (repeated := ordered[1:] == ordered[:-1]).any():
+        raise InvalidBlocks(f"{side} block {ordered[repeated.argmax()]} is listed twice")
+    return [_Table(ids, blocks.first, side) for ids, blocks in zip(arrays, lists, strict=True)]
+
+
+class _Paging(NamedTuple):
+    """How one side finds a sequence's slot, relative to a layer's address."""
+
+    group: int
+    kind: Group
+    cuttable: bool
+    rows_per_block: int
+    row_stride: int
+    slots: int
+    slot_stride: int
+
+    @classmethod
+    def of(cls, layer: Layer, geometry: Geometry) -> Self:
+        kind = geometry.groups[layer.group]
+        strides = layer.row_stride, layer.slots, layer.slot_stride
+        return cls(layer.group, kind, layer.cuttable, layer.rows_per_block, *strides)
+
+    def slots_listed(self, table: _Table) -> range:
+        per_block = self.rows_per_block * self.slots
+        return range(table.first * per_block, (table.first + len(table.ids)) * per_block)
+
+    def slots_of(self, tokens: range, table: _Table) -> range:
+        if not tokens:
+            return range(0)
+        if self.kind.recurrent:
+            return range(self.rows_per_block * self.slots)
+        start = max(tokens.start, table.first * self.kind.block_size)
+        if self.cuttable:
+            return range(start, tokens.stop)
+        row_tokens = self.kind.block_size // self.rows_per_block
+        return range(start // row_tokens * self.slots, -(-tokens.stop // row_tokens) * self.slots)
+
+    def require(self, table: _Table, slots: range) -> None:
+        listed = self.slots_listed(table)
+        if slots.start < listed.start or slots.stop > listed.stop:
+            raise InvalidBlocks(
+                f"the {table.side}'s blocks in group {self.group} hold positions "
+                f"{listed.start} to {listed.stop}, but {slots.start} to {slots.stop} are needed"
+            )
+
+    def row_starts(self, slots: range) -> Int64s:
+        """The first slot wanted, then each later slot that begins a row."""
+        starts = np.arange(slots.start - slots.start % self.slots, slots.stop, self.slots)
+        starts[0] = slots.start
+        return starts
+
+    def offsets(self, table: _Table, positions: Int64s) -> Int64s:
+        row, slot = np.divmod(positions, self.slots)
+        if self.rows_per_block == 1:
+            row = table.ids[row - table.first]
+        else:
+            block, row = np.divmod(row, self.rows_per_block)
+            row += table.ids[block - table.first] * self.rows_per_block
+        return row * self.row_stride + slot * self.slot_stride
+
+
+class _Axis(NamedTuple):
+    size: int
+    source_stride: int
+    destination_stride: int
+
+
+class _Bundle:
+    """Pairs of layers that are paged alike, and so share their segments."""
+
+    def __init__(self, rank: int, source: _Paging, destination: _Paging, pairs: list[Pair]) -> None:
+        self.rank, self.source, self.destination = rank, source, destination
+        addresses: dict[tuple[int, _Axis], list[tuple[int, int]]] = defaultdict(list)
+        for _, theirs, ours, heads in pairs:
+            axis = _Axis(len(heads), theirs.head_stride, ours.head_stride)
+            addresses[ours.cell_bytes, axis].append(
+                (_head_address(theirs, heads.start), _head_address(ours, heads.start))
+            )
+        self._shapes = {shape: np.array(both, np.int64) for shape, both in addresses.items()}
+        self._pattern = lru_cache(maxsize=32)(self._build_pattern)
+
+    def pieces(self, source: _Table, destination: _Table, slots: range) -> Iterator[Pieces]:
+        if not slots:
+            return
+        self.source.require(source, slots)
+        self.destination.require(destination, slots)
+        starts = self.destination.row_starts(slots)
+        if self.source.slots != self.destination.slots:
+            starts = np.union1d(starts, self.source.row_starts(slots))
+        sizes = np.append(starts[1:], slots.stop) - starts
+        theirs = self.source.offsets(source, starts)
+        ours = self.destination.offsets(destination, starts)
+        for size in np.flatnonzero(np.bincount(sizes)).tolist():
+            chosen = sizes == size
+            for length, pattern in self._pattern(size):
+                their_offsets = theirs[chosen]
+                lengths = np.full(len(their_offsets), length)
+                segments = _merge(Pieces(their_offsets, ours[chosen], lengths))
+                yield Pieces(
+                    np.add.outer(pattern.source, segments.source).ravel(),
+                    np.add.outer(pattern.destination, segments.destination).ravel(),
+                    segments.length[None].repeat(pattern.size, 0).ravel(),
+                )
+
+    def _build_pattern(self, slots: int) -> list[tuple[int, Pieces]]:
+        """The pieces of a segment of `slots` at offset 0, by their length."""
+        along_slots = _Axis(slots, self.source.slot_stride, self.destination.slot_stride)
+        pattern = Pieces.join(
+            [
+                _expand(addresses, cell_bytes, [along_heads, along_slots])
+                for (cell_bytes, along_heads), addresses in self._shapes.items()
+            ]
+        )
+        pattern = _merge(pattern.take(np.argsort(pattern.destination)))
+        return [(n, pattern.take(pattern.length == n)) for n in np.unique(pattern.length).tolist()]
+
+
+def _bundle(pairs: list[Pair], sources: Sequence[Geometry], local: Geometry) -> list[_Bundle]:
+    alike: dict[tuple[int, _Paging, _Paging], list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        theirs = _Paging.of(pair.source, sources[pair.rank])
+        alike[pair.rank, theirs, _Paging.of(pair.destination, local)].append(pair)
+    return [_Bundle(*key, members) for key, members in alike.items()]
+
+
+def _head_address(layer: Layer, head: int) -> int:
+    return layer.address + (head - layer.first_head) * layer.head_stride
+
+
+def _expand(addresses: Int64s, length: int, axes: list[_Axis]) -> Pieces:
+    """One piece for each address and point of `axes`, less the axes that just lengthen a piece."""
+    source, destination = addresses.T
+    for size, source_stride, destination_stride in sorted(axes, key=lambda a: a.destination_stride):
+        if source_stride == destination_stride == length:
+            length *= size
+        else:
+            steps = np.arange(size)
+            source = np.add.outer(source, steps * source_stride).ravel()
+            destination = np.add.outer(destination, steps * destination_stride).ravel()
+    return Pieces(source, destination, np.full(len(source), length))
+
+
+def _merge(pieces: Pieces) -> Pieces:
+    """Join each piece to the one before it, if it follows that one on both sides."""
+    source, destination, length = pieces
+    follows = source[1:] == source[:-1] + length[:-1]
+    follows &= destination[1:] == destination[:-1] + length[:-1]
+    if not follows.any():
+        return pieces
+    heads = np.flatnonzero(np.append(True, ~follows))
+    return Pieces(source[heads], destination[heads], np.add.reduceat(length, heads))

@@ -1,0 +1,210 @@
+"""The transport within one host: map the peer's GPU memory, and copy with one kernel launch."""
+
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+from ...core import wire
+from ...core.errors import CudaFailure, KVRailError, TransportUnavailable
+from ...core.memory import AddressMap, MemoryDesc, Pieces
+from ...device import cuda, sharing
+from ...device.gpudirect import is_virtual_memory
+from ...device.gpus import describe_gpu
+from ...device.sharing import Allocation
+from ...device.storage import Storage
+from ...handshake.gate import Gate, pass_gate
+from ..copier import Copier
+from ..pool import Storages
+from .base import Context, Link, Remote, Transport
+
+_BASE = struct.Struct("<q")
+
+_SHARING_REMEDY = (
+    "Both engines must see both GPUs (CUDA_VISIBLE_DEVICES), the GPUs must have peer access, and "
+    "containers must share the host's IPC and PID namespaces (and its network namespace, with "
+    'extensible_cache). Or set transport to "auto".'
+)
+
+
+class _Card(msgspec.Struct, frozen=True):
+    boot_id: str
+    process: str
+    socket_name: bytes
+    token: bytes
+
+
+class _Reach(msgspec.Struct, frozen=True):
+    """A storage's allocations: one with an IPC `handle`, or several of virtual memory."""
+
+    allocations: list[Allocation]
+    handle: bytes = b""
+
+
+def _boot_id() -> str:
+    """The same in all containers of a host, unlike its name."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _process() -> str:
+    return f"{os.stat('/proc/self/ns/pid').st_ino}/{os.getpid()}"
+
+
+class CudaIpcTransport(Transport):
+    name = "cuda_ipc"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.device.type != "cuda":
+            raise TransportUnavailable(
+                f"cuda_ipc needs a GPU, and the cache is on {context.device}"
+            )
+        self.storages = Storages()
+        self._virtual: dict[int, list[Allocation]] = {}
+        self._socket_name = b"\0kvrail-" + secrets.token_hex(16).encode()
+        self._gate: Gate | None = None
+        if context.serves:
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(self._socket_name)
+            listener.listen(128)
+            self._gate = Gate(listener, context.secret, self._hand_out_descriptor)
+
+    def expose(self, storage: Storage) -> bytes:
+        reach = wire.pack(self._reach(storage)) if self._gate else b""
+        self.storages.add(storage)
+        return reach
+
+    def withdraw(self, storage: Storage) -> None:
+        self.storages.remove(storage)
+        self._virtual.pop(storage.index, None)
+
+    def card(self) -> bytes:
+        token = self._gate.token if self._gate else b""
+        return wire.pack(_Card(_boot_id(), _process(), self._socket_name, token))
+
+    def connect(self, remote: Remote) -> Link:
+        card = wire.unpack(remote.card, _Card)
+        if card.boot_id != _boot_id():
+            raise TransportUnavailable("the peer is on another host", peer=remote.address)
+        try:
+            return CudaIpcLink(self, card, remote)
+        except (CudaFailure, OSError) as error:
+            raise TransportUnavailable(
+                f"cannot map the peer's GPU memory: {getattr(error, 'message', error)}",
+                remedy=_SHARING_REMEDY,
+                peer=remote.address,
+                gpu=describe_gpu(self.context.device.index),
+                peer_gpu=next((desc.pci_address for desc in remote.memory), None),
+            ) from error
+
+    def close(self) -> None:
+        if self._gate:
+            self._gate.close()
+
+    def _reach(self, storage: Storage) -> _Reach:
+        device = storage.device
+        found = list(sharing.allocations(device, storage.base, storage.length))
+        if not is_virtual_memory(device, storage.base):
+            return _Reach(found, sharing.export_handle(device, found[0]))
+        try:
+            os.close(sharing.export_descriptor(device, found[0]))
+        except CudaFailure as error:
+            raise TransportUnavailable(
+                f"{storage.label} is virtual memory that cannot be exported",
+                remedy="Create it with the POSIX file descriptor handle type.",
+                gpu=describe_gpu(device.index),
+            ) from error
+        self._virtual[storage.index] = found
+        return _Reach(found)
+
+    def _hand_out_descriptor(self, connection: socket.socket) -> None:
+        with connection:
+            # The caller has proven the secret, and asks straight away.
+            connection.settimeout(1)
+            asked = connection.recv(_BASE.size)
+            for found in list(self._virtual.values()):
+                for allocation in found:
+                    if asked == _BASE.pack(allocation.base):
+                        self._send_descriptor(connection, allocation)
+
+    def _send_descriptor(self, connection: socket.socket, allocation: Allocation) -> None:
+        try:
+            descriptor = sharing.export_descriptor(self.context.device, allocation)
+        except KVRailError as error:
+            raise OSError(error.summary) from error
+        try:
+            socket.send_fds(connection, [b"\0"], [descriptor])
+        finally:
+            os.close(descriptor)
+
+
+class CudaIpcLink(Link):
+    """Its mappings keep the peer's memory alive, even if the peer dies during a read."""
+
+    def __init__(self, transport: CudaIpcTransport, card: _Card, remote: Remote) -> None:
+        self._transport, self._card = transport, card
+        self._device = transport.context.device
+        self._mapped: dict[bytes | tuple[Allocation, ...], int] = {}
+        with cuda.current(self._device), ExitStack() as resources:
+            extents = [(self._map(desc, resources), desc.length) for desc in remote.memory]
+            self._source = AddressMap(extents, "the peer's registered memory")
+            self._copier = Copier(self._device)
+            resources.callback(self._copier.close)
+            self._resources = resources.pop_all()
+
+    def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
+        # A kernel cannot be stopped, but neither can a peer make it wait.
+        try:
+            self._copier.start(pieces, self._source, self._transport.storages.map)
+        finally:
+            self._copier.wait()
+        return {}
+
+    def close(self) -> None:
+        with cuda.current(self._device):
+            self._resources.close()
+
+    def _map(self, desc: MemoryDesc, resources: ExitStack) -> int:
+        if not desc.length:
+            return 0
+        if self._card.process == _process():
+            raise TransportUnavailable("the peer is this very process, which CUDA IPC refuses")
+        reach = wire.unpack(desc.reach["cuda_ipc"], _Reach)
+        first, last = reach.allocations[0], reach.allocations[-1]
+        if not first.base <= desc.base <= last.base + last.size - desc.length:
+            raise TransportUnavailable("the peer's storage lies outside the memory that it shares")
+        # Several storages can lie in one allocation, which may be opened only once.
+        key = reach.handle or tuple(reach.allocations)
+        if key not in self._mapped:
+            self._mapped[key] = (
+                sharing.open_handle(self._device, reach.handle, resources)
+                if reach.handle
+                else self._map_virtual(reach.allocations, resources)
+            )
+        return self._mapped[key] + desc.base - first.base
+
+    def _map_virtual(self, allocations: list[Allocation], resources: ExitStack) -> int:
+        start = at = sharing.reserve(self._device, sum(a.size for a in allocations), resources)
+        for allocation in allocations:
+            descriptor = self._fetch_descriptor(allocation)
+            here = Allocation(at, allocation.size)
+            sharing.map_descriptor(self._device, descriptor, here, resources)
+            at += allocation.size
+        return start
+
+    def _fetch_descriptor(self, allocation: Allocation) -> int:
+        context = self._transport.context
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(context.settings.connect_timeout_seconds)
+            connection.connect(self._card.socket_name)
+            pass_gate(connection, context.secret, self._card.token)
+            connection.sendall(_BASE.pack(allocation.base))
+            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+        if not descriptors:
+            raise ConnectionError("the peer sent no descriptor")
+        return descriptors[0]
