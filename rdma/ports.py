@@ -105,6 +105,15 @@ def named_ports(ports: Sequence[Port], names: Sequence[str]) -> list[Port]:
     return list(found.values())
 
 
+def find_gid(port: Port, gid: Gid, sysfs: Path = SYSFS) -> Gid | None:
+    """Where `gid` is now. An interface that goes down and up can get other indices."""
+    node = sysfs / "class/infiniband" / port.device / "ports" / str(port.number)
+    if _read_gid(node, gid.index) == gid:
+        return gid
+    table = _read_gids(node)
+    return next((e for e in table if msgspec.structs.replace(e, index=gid.index) == gid), None)
+
+
 def _state(attribute: Path) -> str | None:
     """`ACTIVE` from `4: ACTIVE`."""
     text = read_text(attribute)
@@ -112,18 +121,20 @@ def _state(attribute: Path) -> str | None:
 
 
 def _read_gids(port: Path) -> tuple[Gid, ...]:
+    return tuple(
+        filter(None, (_read_gid(port, int(node.name)) for node in children(port / "gids")))
+    )
+
+
+def _read_gid(port: Path, index: int) -> Gid | None:
+    gid = Gid(index, read_text(port / f"gids/{index}") or "")
+    if gid.address is None:
+        return None
     roce = read_text(port / "link_layer") != "InfiniBand"
-    table = []
-    for node in children(port / "gids"):
-        gid = Gid(int(node.name), read_text(node) or "")
-        if gid.address is None:
-            continue
-        # Another network namespace's entries refuse to be read.
-        kind = read_text(port / "gid_attrs/types" / node.name) if roce else None
-        version = None if kind is None else 2 if kind.endswith("v2") else 1
-        interface = read_text(port / "gid_attrs/ndevs" / node.name)
-        table.append(Gid(gid.index, gid.value, version, interface))
-    return tuple(table)
+    # Another network namespace's entries refuse to be read.
+    kind = read_text(port / f"gid_attrs/types/{index}") if roce else None
+    version = None if kind is None else 2 if kind.endswith("v2") else 1
+    return Gid(index, gid.value, version, read_text(port / f"gid_attrs/ndevs/{index}"))
 
 
 def _open_problem(directory: Path, file: str | None) -> str | None:

@@ -1,0 +1,125 @@
+#!/bin/bash
+# usage: install-pyverbs.sh [--build] [--target DIR]
+#
+# Gives the active Python environment a pyverbs, with a libibverbs that matches it.
+#
+# pyverbs works only with the libibverbs release that it was built with. So this links in
+# Debian's or Ubuntu's python3-pyverbs when that is for the same Python version. Otherwise, or with
+# --build, it builds PyPI's pyverbs together with the libibverbs and providers in the same source
+# archive. Those get names of their own, so NCCL and UCX go on using the system's.
+#
+# The build stays in ${KVRAIL_CACHE:-~/.cache/kvrail}, and the environment links to it.
+# --target links it into DIR, for PYTHONPATH. Missing system packages need root or sudo.
+set -euo pipefail
+VERSION=59.0
+SHA256=b30d56bb620b3d3b4301876f9a04c964be1c76cc6553a451e1465f1c6ac9f20e
+PYTHON=${PYTHON:-python3}
+CACHE=${KVRAIL_CACHE:-$HOME/.cache/kvrail}
+DISTRO=/usr/lib/python3/dist-packages/pyverbs
+
+die() { echo "$0: $*" >&2; exit 1; }
+
+build=false target=
+while (($#)); do
+  case $1 in
+    --build) build=true ;;
+    --target) target=${2:?--target needs a directory}; shift ;;
+    *) echo "usage: $0 [--build] [--target DIR]" >&2; exit 2 ;;
+  esac
+  shift
+done
+
+python_value() { "$PYTHON" -c "import sys, sysconfig; print($1)"; }
+works() { PYTHONPATH=$target "$PYTHON" -c 'import pyverbs.device, pyverbs.mr, pyverbs.qp'; }
+
+apt_install() {
+  local package missing=() as_root=()
+  for package; do
+    [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "installing ${missing[*]}"
+  "${as_root[@]}" apt-get -qq update &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+      apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+link() {
+  # A link is ours to replace. Anything else belongs to pip or to the user.
+  [ -L "$target/pyverbs" ] || [ ! -e "$target/pyverbs" ] ||
+    die "$target/pyverbs is in the way: run '$PYTHON -m pip uninstall pyverbs' first"
+  mkdir -p "$target"
+  ln -sfn "$1" "$target/pyverbs"
+}
+
+link_distro_package() {
+  local abi='import sysconfig; print(sysconfig.get_config_var("SOABI"))'
+  command -v apt-get >/dev/null && [ -x /usr/bin/python3 ] &&
+    [ "$(/usr/bin/python3 -c "$abi")" = "$("$PYTHON" -c "$abi")" ] &&
+    apt_install python3-pyverbs ibverbs-providers && link $DISTRO && works
+}
+
+compile() {
+  local dir=$1 modules
+  "$PYTHON" -m venv "$dir/tools"
+  export PATH=$dir/tools/bin:$PATH
+  pip install 'cython>=3.0.12,<3.2' 'cmake<4' ninja
+  echo "pyverbs==$VERSION --hash=sha256:$SHA256" >"$dir/requirement.txt"
+  pip download --no-deps --no-binary pyverbs -d "$dir" -r "$dir/requirement.txt"
+  tar -xf "$dir/pyverbs-$VERSION.tar.gz" -C "$dir" --no-same-owner --strip-components 1
+  # Under the system's soname, whichever library a process loaded first would serve for both.
+  sed -i 's/^\( *SOVERSION ${SOVERSION}\)$/\1-pyverbs/' "$dir/rdma-core/buildlib/rdma_functions.cmake"
+  cmake -S "$dir/rdma-core" -B "$dir/build" -G Ninja -DIN_PLACE=1 -DNO_MAN_PAGES=1 \
+    -DCMAKE_BUILD_TYPE=Release -DPYTHON_EXECUTABLE="$dir/tools/bin/python"
+  # Cython's output is huge, and gains little from -O2.
+  sed -i '/FLAGS = .*-fno-strict-aliasing -Wno-unused-function/s/-O[23]/-O1/g' "$dir/build/build.ninja"
+  # The providers and pyverbs' core, without the tools and the vendors' own bindings.
+  mapfile -t modules < <(ninja -C "$dir/build" -t targets all | cut -d: -f1 |
+    grep -E '^(lib/lib[a-z0-9_]+(-rdmav[0-9]+)?\.so|python/pyverbs/[^/]+\.so)$')
+  ninja -C "$dir/build" "${modules[@]}"
+  test -e "$dir/build/lib/libibverbs.so.1-pyverbs"
+  test -e "$dir"/build/python/pyverbs/qp.*.so
+  rm -rf "$dir/tools" "$dir/build/pyverbs"
+}
+
+link_own_build() {
+  local dir
+  dir=$(realpath -m "$CACHE/pyverbs-$VERSION-$(python_value 'sysconfig.get_config_var("SOABI")')")
+  mkdir -p "$CACHE"
+  exec 9>"$dir.lock"
+  flock 9
+  if [ ! -e "$dir/built" ]; then
+    if command -v apt-get >/dev/null; then
+      apt_install gcc libc6-dev pkg-config libnl-3-dev libnl-route-3-dev
+    fi
+    pkg-config --exists libnl-3.0 libnl-route-3.0 ||
+      die "install a C compiler, pkg-config and the libnl3 headers (dnf: gcc libnl3-devel)"
+    [ -e "$(python_value 'sysconfig.get_path("include")')/Python.h" ] ||
+      die "install Python's headers (apt: python$(python_value 'sysconfig.get_python_version()')-dev)"
+    rm -rf "$dir"
+    mkdir "$dir"
+    echo "building pyverbs $VERSION, which takes a few minutes; the log is $dir/log"
+    # In the background, because errexit is ignored within a condition.
+    compile "$dir" >"$dir/log" 2>&1 &
+    wait $! || { tail -n 30 "$dir/log" >&2; die "the build failed"; }
+    touch "$dir/built"
+  fi
+  link "$dir/build/python/pyverbs"
+  works
+}
+
+if [ -z "$target" ]; then
+  [ "$(python_value 'sys.prefix != sys.base_prefix')" = True ] || [ -n "${CONDA_PREFIX:-}" ] ||
+    echo "no environment is active, so this installs for $(command -v "$PYTHON") itself"
+  target=$(python_value 'sysconfig.get_path("platlib")')
+  if ! $build && works 2>/dev/null; then
+    echo "pyverbs already works"
+    exit
+  fi
+fi
+if $build || ! link_distro_package; then
+  link_own_build
+fi
+echo "pyverbs works: $target/pyverbs -> $(readlink "$target/pyverbs")"
