@@ -3,6 +3,8 @@
 import typer
 
 from .bench import bench
+from .diagnose import diagnose
+from .preflight import preflight
 
 app = typer.Typer(
     help="Move vLLM's KV cache between engines, and find out why it does not move.",
@@ -11,6 +13,8 @@ app = typer.Typer(
     # Rich's tracebacks would print local variables, the secret among them.
     pretty_exceptions_enable=False,
 )
+app.command()(preflight)
+app.command()(diagnose)
 app.command()(bench)
 
 

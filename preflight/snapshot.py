@@ -1,0 +1,44 @@
+"""A machine as JSON, for `diagnose` to read elsewhere and in any later release.
+
+It holds what was observed and no verdict, so a later release applies its own rules. Adding a
+field keeps the version. Anything else needs a new one, and a reader for each that came before.
+"""
+
+from importlib import metadata
+
+import msgspec
+
+from ..core.errors import InvalidInput
+from .machine import Machine
+
+VERSION = 1
+MARKER = '"kvrail_snapshot"'
+
+RESAVE = "Run `kvrail preflight --save FILE` again, and give that file unedited."
+
+
+class _Version(msgspec.Struct):
+    kvrail_snapshot: int
+
+
+class _Snapshot(_Version):
+    kvrail_version: str
+    machine: Machine
+
+
+def encode(machine: Machine) -> str:
+    snapshot = _Snapshot(VERSION, metadata.version("kvrail"), machine)
+    return msgspec.json.format(msgspec.json.encode(snapshot), indent=1).decode() + "\n"
+
+
+def decode(text: str) -> Machine:
+    try:
+        version = msgspec.json.decode(text, type=_Version).kvrail_snapshot
+        if version > VERSION:
+            raise InvalidInput(
+                f"the snapshot is of version {version}, and this kvrail reads up to {VERSION}",
+                remedy="Upgrade kvrail on this machine.",
+            )
+        return msgspec.json.decode(text, type=_Snapshot).machine
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidInput(f"the snapshot is damaged: {error}", remedy=RESAVE) from error
