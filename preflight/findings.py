@@ -18,7 +18,7 @@ FINDING_REMEDIES = {
     "incomplete_input": "Give the whole output, from its first line to its last.",
     "nic_names_unknown": "Include the `NIC Legend` that ends the output of `nvidia-smi topo -m`.",
     "distant_nic": "Nothing to mend. Expect less throughput than through a shared PCIe switch.",
-    "nearer_nic_unused": "Mend the nearer NIC, pass it to the container, or set rdma_devices.",
+    "nearer_nic_unused": "Name the nearer NIC in rdma_devices, or leave that setting out.",
     "slow_port": "If it should be faster, check its cable and the speed of the switch port.",
     "small_mtu": (
         "If the switches carry jumbo frames, run `sudo ip link set DEV mtu 9000` on every node."

@@ -110,17 +110,20 @@ def _distance(choice: Choice, gpu: SeenGpu, port: SeenPort) -> Finding | None:
     # A management port is no better for being near.
     management = set(choice.usable) - set(fast_ports(choice.usable))
     nearer = [
-        f"{other.name} ({other_path})"
+        other
         for other in choice.machine.ports
-        if (other_path := gpu.path_to(other)) in NEAREST_FIRST[: NEAREST_FIRST.index(path)]
+        if gpu.path_to(other) in NEAREST_FIRST[: NEAREST_FIRST.index(path)]
         and other not in management
     ]
     if not nearer:
         message = f"the best path to a NIC is {path}, which crosses {_CROSSES[path]}"
         return finding("distant_nic", "info", gpu.name, message)
-    message = f"it uses {choice.label(port)} ({path}) and not the nearer {listed(nearer)}"
+    names = listed(f"{other.name} ({gpu.path_to(other)})" for other in nearer)
+    message = f"it uses {choice.label(port)} ({path}) and not the nearer {names}"
     code = "cross_socket_path" if path == "SYS" else "nearer_nic_unused"
-    return finding(code, "warning", gpu.name, message)
+    broken = any(other in nearer for other in choice.ports if other.name in choice.faults)
+    remedy = "Mend the nearer port, or have the container given that one." if broken else None
+    return finding(code, "warning", gpu.name, message, remedy)
 
 
 def _degraded(name: str, pci: PciDevice, port: SeenPort | None) -> Finding | None:

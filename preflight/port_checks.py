@@ -143,8 +143,8 @@ def _bring_up(port: SeenPort) -> str | None:
         return "The port finds nothing at the other end. Check its cable and the switch port."
     if port.link_layer == "Ethernet":
         return (
-            f"Run `sudo ip link set {_interface(port)} up` (`rdma link` names the interface). If "
-            "it stays down, check its cable and the switch port."
+            f"Run `sudo ip link set {_interface(port)} up`, and check with `rdma link`. If the "
+            "port stays down, check its cable and the switch port."
         )
     return None
 

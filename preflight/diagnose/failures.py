@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from .capacity import read_capacity
 from .records import Record
 from .signatures import (
     UNCLASSIFIED,
     Diagnosis,
+    diagnose_capacity,
     diagnose_frames,
     diagnose_message,
     involves_connector,
@@ -18,6 +20,7 @@ _AFTERMATH = re.compile(
     r"See root cause above|See stack trace|Worker failed with error|One or more workers failed"
     r"|Executor failed|Engine process failed to start|RPC call to \w+ timed out|^cancelled$"
     r"|Connection (?:closed|reset) by peer|Broken pipe|died unexpectedly|due to KV load failure"
+    r"|(?:WorkerProc|Engine core) initialization failed"
     r"|Background loop (?:is stopped|has errored)|Task finished unexpectedly"
 )
 _AFTERMATH_EXCEPTIONS = ("EngineDeadError", "EOFError", "ChildFailedError")
@@ -106,16 +109,11 @@ def _best_diagnosis(links: list[Raised], chain: Chain) -> tuple[int, Diagnosis]:
 def _unwrap(raised: Raised) -> Diagnosis | None:
     """Diagnose the message, and make it whole if a terminal wrapped it."""
     whole = " ".join([raised.message, *raised.tail])[:MAX_MESSAGE_CHARS]
-    if raised.tail and (diagnosis := diagnose_message(whole)) and diagnosis.capacity:
-        while raised.tail and _capacity_of(raised.message) != diagnosis.capacity:
+    if raised.tail and (diagnosis := diagnose_capacity(whole)):
+        while raised.tail and read_capacity(raised.message) != diagnosis.capacity:
             raised.message += f" {raised.tail.pop(0)}"
         return diagnosis
     return diagnose_message(f"{raised.name}: {raised.message}")
-
-
-def _capacity_of(message: str) -> object:
-    diagnosis = diagnose_message(message)
-    return diagnosis and diagnosis.capacity
 
 
 def _is_aftermath(raised: Raised) -> bool:

@@ -142,7 +142,7 @@ def _explain(culprit: Failure | None, others: list[Failure]) -> Failure | None:
     if culprit is None or not culprit.diagnosis.vague:
         return culprit
     kind = culprit.diagnosis.cause_class
-    any_class = kind in ("transfer", "request_killed_engine", "handshake") or (
+    any_class = kind in ("transfer", "request_killed_engine", "handshake", "configuration") or (
         kind == "unclassified" and culprit.in_connector
     )
     reasons = [

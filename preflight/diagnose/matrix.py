@@ -14,9 +14,7 @@ _LINK = r"X|NV\d{1,2}|PIX|PXB|PHB|NODE|SYS|SOC|C2C"
 _DEVICE = r"GPU\d{1,3}|NIC\d{1,3}|mlx\d_(?:[a-z]{1,8}_?)?\d{1,3}"
 _AFFINITY = r"CPU|NUMA|GPU|Affinity|ID|N/A|\d[\d,-]*"
 
-# Atomic, or a long number could be split in exponentially many ways.
-_TOKEN = re.compile(rf"(?>(?P<link>{_LINK})|(?P<device>{_DEVICE})|{_AFFINITY}|[-:=+]+)")
-_TOKENS = re.compile(f"(?:{_TOKEN.pattern})++")
+_TOKEN = re.compile(rf"(?P<link>{_LINK})|(?P<device>{_DEVICE})|{_AFFINITY}|[-:=+]+")
 _OTHER_NIC = re.compile(r"[a-z][a-z_]{1,12}\d\w{0,12}")
 _WORD_BREAK = re.compile(r"(?:[\s|;*`\"]|\\[nrt]|&nbsp;|</?\w{1,8} ?/?>|(?<!\d),|,(?!\d))+")
 _CELL_BREAK = re.compile(r"[\t|;]")
@@ -39,6 +37,8 @@ class Matrix:
     """Empty if the paste begins below it."""
     rows: dict[str, Row] = field(default_factory=dict)
     legend: dict[str, str] = field(default_factory=dict)
+    ends_in_legend: bool = False
+    """Nothing follows the legend's last name, not even a line feed."""
 
 
 class MatrixReader:
@@ -47,14 +47,18 @@ class MatrixReader:
         self._names: list[str] = []
         self._row: Row | None = None
         self._row_ended_line = False
+        self._last_row_line = 0
         self._matrix: Matrix | None = None
 
     def feed(self, number: int, line: str) -> None:
+        if self._matrix:
+            self._matrix.ends_in_legend = False
         if not (self._row or self._names or "GPU" in line or "NIC" in line or "mlx" in line):
             return
         self._row_ended_line = self._row is not None
         for word in _WORD_BREAK.split(_EXPLANATION.sub("legend", line)):
-            if _TOKENS.fullmatch(word):
+            # With its separators lost, a word can be a whole row.
+            if not _TOKEN.sub("", word):
                 for token in _TOKEN.finditer(word):
                     if token["device"]:
                         self._name(token[0])
@@ -64,8 +68,9 @@ class MatrixReader:
                 self._name(word)
             elif word:
                 self._interrupt()
-        if self._matrix:
-            self._matrix.legend.update(_LEGEND_ENTRY.findall(line))
+        if self._matrix and (entries := _LEGEND_ENTRY.findall(line)):
+            self._matrix.legend.update(entries)
+            self._matrix.ends_in_legend = line.endswith(entries[-1][1])
 
     def close(self) -> list[Matrix]:
         self._interrupt()
@@ -96,7 +101,10 @@ class MatrixReader:
             self.matrices = [*filter(_is_plausible, self.matrices[:_MAX_MATRICES]), self._matrix]
         if len(self._matrix.rows) < _MAX_DEVICES:
             self._row = self._matrix.rows[label] = Row(number)
-            _read_layout(self._row, label, line)
+            # Where a line holds several rows, only the first can be told from the rest.
+            if number != self._last_row_line:
+                _read_layout(self._row, label, line)
+            self._last_row_line = number
 
     def _interrupt(self) -> None:
         self._names, self._row = [], None

@@ -20,9 +20,9 @@ from .topology import read_topology
 
 _MAX_PARSED_CHARS = 1 << 16
 # Nearly all of a long log, which is therefore spared everything else.
-_COLOURS = r"(?:\x1b\[[\d;]*+m)*+"
+_COLOURS = r"(?:\x1b\[[\d;]{1,12}m){0,3}"
 _ROUTINE = re.compile(
-    rf"(?:[\dT:.Z+-]{{20,35}} )?(?:{_COLOURS}\([^()]{{1,80}}\){_COLOURS} )*+{_COLOURS}"
+    rf"(?:[\dT:.Z+-]{{20,35}} )?(?:{_COLOURS}\([^()]{{1,80}}\){_COLOURS} ){{0,4}}{_COLOURS}"
     r"(?:INFO|DEBUG)[ :\x1b]"
 )
 
@@ -46,8 +46,8 @@ class _Readers:
         self._blank = True
 
     def feed(self, number: int, line: str) -> None:
-        snapshots = self.snapshots
-        if (snapshots.reading or snapshot.MARKER in line) and snapshots.feed(number, plain(line)):
+        in_snapshot = self.snapshots.reading or snapshot.MARKER in line
+        if in_snapshot and self.snapshots.feed(number, records.without_lead(plain(line))):
             return
         line = plain(line[:_MAX_PARSED_CHARS])
         self._blank = self._blank and not line

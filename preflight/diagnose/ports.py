@@ -47,7 +47,7 @@ _GID_HEADER = re.compile(r"DEV\s*PORT\s*INDEX\s*GID")
 _GID_ROW = re.compile(
     rf"(?<![\w.-])(?P<device>{_NAME})\s+(?P<port>\d{{1,3}})\s+(?P<index>\d{{1,3}})\s+"
     rf"(?P<gid>{_FULL_GID})\s*(?:[\dx*.]{{7,15}}\s*)?v(?P<version>[12])"
-    rf"(?:\s+(?!n_gids)(?P<interface>[\w.@-]{{1,32}}+)(?!\s+\d+\s+\d))?"
+    rf"(?:\s+(?!n_gids)(?P<interface>[\w.@-]{{1,32}})(?![\w.@-]|\s+\d+\s+\d))?"
 )
 _GID_COUNT = re.compile(r"n_gids_found\s*=\s*(\d{1,6})")
 _SEPARATORS = re.compile(r"[|*`]|\\[nrt]|&nbsp;|<br ?/?>")
@@ -64,6 +64,9 @@ class PortReader:
         self._port: tuple[str, int] | None = None
         self._block: dict[str, Any] = {}
         self._gids_counted: int | None = None
+        self._open_table: tuple[str, int] | None = None
+        """The port of the last GID, until something shows that its table is complete."""
+        self._after_blank = False
 
     def feed(self, number: int, line: str) -> None:
         """Lines that no tool wrote cost only these substring tests."""
@@ -71,6 +74,10 @@ class PortReader:
         if not (self._device or gid_table or "hca_id" in line or "CA" in line or "ibpanic" in line):
             return
         line = _SEPARATORS.sub(" ", line)
+        # ibv_devinfo leaves a line empty after each port. The end of the text looks like one too.
+        if self._after_blank and "show_gids" not in self.tools:
+            self._open_table = None
+        self._after_blank = not line
         for found in _FIELD.finditer(line):
             self._field(found, number)
         if gid_table:
@@ -84,12 +91,10 @@ class PortReader:
         if self._gids_counted == 0 and not ports:
             message = "the GID table is empty: no RDMA interface has an address in this namespace"
             self._findings["empty"] = finding("no_usable_gid", "error", "show_gids", message)
-        elif "show_gids" in self.tools and self._gids_counted is None:
-            last = next((p for p in reversed(ports) if (p.device, p.number) in self._gids), None)
-            if last is None or last.gid() is None:
-                self._doubt("incomplete_input", "show_gids", "it ends without n_gids_found")
+        elif "show_gids" in self.tools and self._gids_counted is None and not self._gids:
+            self._doubt("incomplete_input", "show_gids", "it ends before its first entry")
         nics = {device: SeenNic() for device in (*self._devices, *(p.device for p in ports))}
-        return nics, ports, list(self._findings.values())
+        return nics, [self._vetted(port) for port in ports], list(self._findings.values())
 
     def _field(self, found: re.Match[str], number: int) -> None:
         name = found.lastgroup or ""
@@ -148,7 +153,7 @@ class PortReader:
             message = f"line {number} has a GID, but its other columns are missing or run together"
             self._doubt("ambiguous_input", "show_gids", message)
         if count := _GID_COUNT.search(line):
-            self._gids_counted = int(count[1])
+            self._gids_counted, self._open_table = int(count[1]), None
 
     def _add_gid(
         self, key: tuple[str, int], index: str, value: str, version: str | None, netdev: str | None
@@ -158,7 +163,7 @@ class PortReader:
         gid = Gid(
             int(index), value, None if version is None else 2 if version == "2" else 1, netdev
         )
-        table = self._gids.setdefault(key, {})
+        table, self._open_table = self._gids.setdefault(key, {}), key
         known = table.setdefault(gid.index, gid)
         if known.address != gid.address:
             self._listed_twice(f"{key[0]}:{key[1]}", f"{known.address} and {gid.address}")
@@ -176,9 +181,22 @@ class PortReader:
         )
         # show_gids prints an InfiniBand port as v1 with no interface; RoCE always has one.
         bare = gids and all(gid.roce_version == 1 and not gid.interface for gid in gids)
-        if bare and port.link_layer is None:
+        if bare and port.link_layer is None and key != self._open_table:
             return msgspec.structs.replace(port, link_layer="InfiniBand")
         return port
+
+    def _vetted(self, port: SeenPort) -> SeenPort:
+        """Forgets a GID table from which the choice could be wrong."""
+        best = port.gid()
+        if best and not port.infiniband and best.roce_version is None:
+            message = "its GIDs are listed without their RoCE versions"
+            remedy = "Add the output of `show_gids`, or run `kvrail preflight` on that machine."
+            self._doubt("ambiguous_input", port.name, message, remedy)
+        elif (port.device, port.number) == self._open_table and (best is None or best.on_overlay):
+            self._doubt("incomplete_input", port.name, "its GID table may be cut off")
+        elif not ("ambiguous_input show_gids" in self._findings and best is None):
+            return port
+        return msgspec.structs.replace(port, gids=(), gids_known=False)
 
     def _listed_twice(self, port: str, values: str) -> None:
         message = f"it is listed twice, with {values}; this report uses the first"

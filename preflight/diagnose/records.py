@@ -86,6 +86,12 @@ def parse(number: int, line: str) -> Record:
     return Record(number, process, stamp["origin"], level, line[stamp.end() :])
 
 
+def without_lead(line: str) -> str:
+    """The line less the times and names that a log collector put before it."""
+    found = _LEAD.match(line, 0, _LEAD_CHARS)
+    return line[found.end() :] if found else line
+
+
 def parse_json(number: int, line: str) -> Iterator[Record]:
     """The records in a line of JSON logging, or none if it is something else."""
     try:

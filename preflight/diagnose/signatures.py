@@ -23,6 +23,9 @@ class Diagnosis(NamedTuple):
 UNCLASSIFIED = Diagnosis("unclassified", "unclassified", usual_remedy("unclassified"), vague=True)
 
 
+_VAGUE = ("registration_failed", "handshake_failed", "transfer_broken", "transport_unavailable")
+
+
 class _Signature(NamedTuple):
     diagnosis: Diagnosis
     patterns: tuple[re.Pattern[str], ...]
@@ -31,8 +34,7 @@ class _Signature(NamedTuple):
 def _signature(
     cause_class: CauseClass, code: str, meaning: str, *all_of: str, remedy: str | None = None
 ) -> _Signature:
-    vague = code in ("registration_failed", "handshake_failed", "transfer_broken")
-    diagnosis = Diagnosis(cause_class, code, remedy or usual_remedy(code), meaning, vague)
+    diagnosis = Diagnosis(cause_class, code, remedy or usual_remedy(code), meaning, code in _VAGUE)
     return _Signature(diagnosis, tuple(map(re.compile, all_of)))
 
 
@@ -43,7 +45,11 @@ _REGISTRATION = (
     r"|register ?(?:rdma)? ?mem(?:ory)? ?(?:region)?\w*:? (?:registration )?failed"
     r"|memory registration failed|failed to (?:ucp_mem_map|reg_mr)"
 )
-_NIXL_MISMATCH = r"compatibility hash mismatch|failed to decode nixl(?:handshake|agent)"
+_MISMATCH = (
+    r"compatibility hash mismatch|failed to decode nixl(?:handshake|agent)|kv block rows differ"
+    r"|heterogeneous tp (?:expects|head-dimension)|does not hold the kv layers|no counterpart here"
+    r"|here and \d+ on the peer|peer \S+ registered (?:no|\d+) (?:kv cache|region)"
+)
 
 # The first match wins, so causes stand above the failures that they explain.
 _SIGNATURES = (
@@ -87,9 +93,9 @@ _SIGNATURES = (
     _signature(
         "memory_registration",
         "region_limit",
-        "suspected: the NIC has run out of memory keys",
+        "suspected: the region is too large for the NIC, or it has run out of keys",
         _REGISTRATION,
-        r"resource temporarily unavailable|eagain",
+        r"resource temporarily unavailable|eagain|input/output error",
     ),
     _signature(
         "memory_registration",
@@ -163,7 +169,7 @@ _SIGNATURES = (
         "handshake",
         "incompatible_peer",
         "the two engines differ",
-        rf"{_NIXL_MISMATCH}|heterogeneous tp expects|kv block rows differ",
+        _MISMATCH,
         remedy="Start both engines with the same releases, model, dtype and attention backend.",
     ),
     _signature(
@@ -183,7 +189,7 @@ _SIGNATURES = (
         "handshake",
         "lease_gone",
         "the decode engine did not read the blocks in time",
-        r"releasing expired kv blocks",
+        r"releasing expired kv blocks|unrecognized request.{0,200}may have expired",
         remedy="Look in the decode engine's log for why it did not read, or shorten its queue.",
     ),
     _signature(
@@ -191,7 +197,8 @@ _SIGNATURES = (
         "handshake_failed",
         "",
         r"handshake(?:_setup)?[ _](?:with \S+ )?(?:failed|timed out)|loadremotemd.{0,80}fail"
-        r"|failed to connect to bootstrap server",
+        r"|(?:failed to|error) (?:connect|register).{0,400} bootstrap server|^handshakeerror:"
+        r"|handshake with its \w+ instance failed",
     ),
     _signature(
         "fabric",
@@ -205,7 +212,15 @@ _SIGNATURES = (
         "transfer_broken",
         "",
         r"nixl transfer failure|rdma (?:transfer failed|read timed out)|pulling kv_caches.{0,200}"
-        r"failed|due to kv load failure",
+        r"failed|due to kv load failure|moriio (?:batch wait|read barrier) failed"
+        r"|write task (?:failed )?for request|\d transfers failed",
+    ),
+    _signature(
+        "configuration",
+        "transport_unavailable",
+        "",
+        r"transfer engine initialization failed",
+        remedy="Run `kvrail preflight`, and read the library's own lines above this one.",
     ),
     _signature(
         "configuration",
@@ -220,7 +235,7 @@ _BY_CODE = {signature.diagnosis.code: signature.diagnosis for signature in _SIGN
 # Most lines hold none of these, and so are spared the table.
 _TROUBLE = re.compile(
     r"fail|err|exceed|not |no |n't|mismatch|null|none|time|expired|down|incompat|larger|less than"
-    r"|out of mem|memlock|protection|unreach|detected as|requires|expects|differ"
+    r"|out of mem|memlock|protection|unreach|detected as|requires|expects|differ|peer"
 )
 _KVRAIL_ERROR = re.compile(r"\[kvrail:(?P<code>[a-z0-9_]{1,60})\]")
 _KVRAIL_CLASSES: tuple[tuple[type[errors.KVRailError], CauseClass], ...] = (
@@ -249,13 +264,19 @@ def diagnose_message(message: str) -> Diagnosis | None:
     lowered = message.lower()
     if not _TROUBLE.search(lowered):
         return None
-    if shortage := capacity.read_capacity(message):
-        advice = capacity.remedy(shortage, message)
-        return Diagnosis("engine_capacity", "engine_capacity", advice, capacity=shortage)
+    if shortage := diagnose_capacity(message):
+        return shortage
     for diagnosis, patterns in _SIGNATURES:
         if all(pattern.search(lowered) for pattern in patterns):
             return diagnosis
     return None
+
+
+def diagnose_capacity(message: str) -> Diagnosis | None:
+    if (shortage := capacity.read_capacity(message)) is None:
+        return None
+    advice = capacity.remedy(shortage, message)
+    return Diagnosis("engine_capacity", "engine_capacity", advice, capacity=shortage)
 
 
 def diagnose_frames(raised: Raised, *, fatal: bool) -> Diagnosis | None:
@@ -280,8 +301,10 @@ def involves_connector(raised: Raised) -> bool:
 
 
 def _own_error(code: str, message: str) -> Diagnosis:
-    printed_remedy = message.partition(" Remedy: ")[2]
+    printed = message.partition(" Remedy: ")[2]
     # A later release's code is unknown here, but its message still brings a remedy.
     error = errors.ERRORS_BY_CODE.get(code, errors.KVRailError)
     classes = (name for category, name in _KVRAIL_CLASSES if issubclass(error, category))
-    return Diagnosis(next(classes, "unclassified"), code, printed_remedy or error.remedy)
+    # Anyone can write a log, so a command in it is not passed off as kvrail's advice.
+    remedy = error.remedy if error.remedy.startswith(printed) else f"The log says: {printed}"
+    return Diagnosis(next(classes, "unclassified"), code, remedy)

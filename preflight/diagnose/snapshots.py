@@ -9,7 +9,7 @@ from ..machine import Machine
 _MAX_CHARS = 8 << 20
 _START = re.compile(rf"{snapshot.MARKER}\s*:")
 # The closing quote is optional, or each quote of an endless string would start a new search.
-_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}]')
+_STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]')
 
 
 class SnapshotReader:

@@ -53,7 +53,10 @@ codecs.register_error("kvrail.windows-1252", _as_windows_1252)
 
 
 def numbered_lines(stream: BinaryIO) -> Iterator[tuple[int, str]]:
-    """Each line with the number that `grep -n` gives it. A carriage return also ends a line."""
+    """Each line with the number that `grep -n` gives it. A carriage return also ends a line.
+
+    The last is what follows the final line feed, so it is empty unless a line may be cut off.
+    """
     number, rest, length = 1, "", 0
     for chunk in _decoded(stream):
         if "\n" not in chunk and "\r" not in chunk:
@@ -76,8 +79,7 @@ def numbered_lines(stream: BinaryIO) -> Iterator[tuple[int, str]]:
         *redrawn, rest = rest.split("\r")
         yield from ((number, part) for part in redrawn)
         length = len(rest)
-    if rest:
-        yield number, rest
+    yield number, rest
 
 
 def plain(line: str) -> str:
@@ -86,6 +88,8 @@ def plain(line: str) -> str:
         line = _COLOUR.sub("", line)
     if not line.isascii() or "\x00" in line:
         line = line.translate(_TYPOGRAPHY)
+    if "\\_" in line:  # Markdown's escape.
+        line = line.replace("\\_", "_")
     if quoting := _QUOTING.match(line):
         line = line[quoting.end() :]
     return line.rstrip()

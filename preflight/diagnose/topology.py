@@ -38,7 +38,7 @@ def _read(matrix: Matrix) -> tuple[list[SeenGpu], list[str], list[Finding]]:
     columns = matrix.header or list(matrix.rows)
     cells = {label: _aligned(label, row, columns) for label, row in matrix.rows.items()}
     labels = [name for name in columns if not name.startswith("GPU")]
-    names, findings = _nic_names(labels, matrix.legend)
+    names, findings = _nic_names(labels, matrix)
     # Without the header, or with part of it, there may be NICs that no column shows.
     columns_known = all(label in columns for label in matrix.rows) and all(
         len(row.cells) <= len(columns) for row in matrix.rows.values()
@@ -103,13 +103,20 @@ def _unreadable(doubts: dict[str, str | None], matrix: Matrix) -> list[Finding]:
     return findings
 
 
-def _nic_names(labels: list[str], legend: dict[str, str]) -> tuple[dict[str, str], list[Finding]]:
-    legend = dict(legend)
-    if legend:
-        # A paste that ends inside `mlx5_12` must not turn it into `mlx5_1`.
-        last, name = legend.popitem()
-        if not (_CUT_NAME.fullmatch(name) or any(n.startswith(name) for n in legend.values())):
-            legend[last] = name
+def _whole_names(labels: list[str], matrix: Matrix) -> dict[str, str]:
+    """The legend, less a last name that may be cut: `mlx5_12` must not become `mlx5_1`."""
+    if not matrix.legend:
+        return {}
+    *earlier, (_, last) = matrix.legend.items()
+    names = [name for _, name in earlier]
+    cut = last in names or _CUT_NAME.fullmatch(last)
+    if matrix.ends_in_legend or len(matrix.legend) < len(labels):
+        cut = cut or not last[-1].isdigit() or any(name.startswith(last) for name in names)
+    return dict(earlier) if cut else matrix.legend
+
+
+def _nic_names(labels: list[str], matrix: Matrix) -> tuple[dict[str, str], list[Finding]]:
+    legend = _whole_names(labels, matrix)
     names = {label: legend.get(label, label) for label in labels}
     unnamed = [name for name in names.values() if name.startswith("NIC")]
     if not unnamed:
