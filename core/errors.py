@@ -158,6 +158,13 @@ class LeaseGone(TicketError, code="lease_gone"):
     )
 
 
+class PrefillMissing(TicketError, code="prefill_missing"):
+    remedy = (
+        "Check that the prefill engine runs, and that both legs carry the same X-Request-Id and "
+        "prompt. If its queue is this long, raise max_lease_seconds."
+    )
+
+
 class InvalidBlocks(TransferError, code="invalid_blocks"):
     remedy = "Pass block ids that lie in the pool, cover the tokens and name no destination twice."
 

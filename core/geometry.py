@@ -21,6 +21,11 @@ class Group(msgspec.Struct, frozen=True, kw_only=True):
     windowed: bool = False
     """Blocks that have left the attention window are gone."""
 
+    @property
+    def keeps_all(self) -> bool:
+        """A token's cells, once written, stay as they are for the life of the request."""
+        return not (self.recurrent or self.windowed)
+
 
 class Layer(msgspec.Struct, frozen=True, kw_only=True):
     """A strided array of cells, `[row, head, slot]`, in one storage. Strides are in bytes.

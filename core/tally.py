@@ -16,12 +16,22 @@ class Tally:
         self._lock = threading.Lock()
         self._totals: Counter[Key] = Counter()
         self._undrained: Counter[Key] = Counter()
+        # Bounded, as nothing drains it without vLLM or with its statistics off.
+        self._durations: deque[tuple[str, float]] = deque(maxlen=4096)
         self._failures: deque[dict[str, Any]] = deque(maxlen=20)
 
     def add(self, name: str, *labels: str, amount: int = 1) -> None:
         with self._lock:
             self._totals[name, *labels] += amount
             self._undrained[name, *labels] += amount
+
+    def observe(self, transport: str, seconds: float) -> None:
+        """A load has finished."""
+        self._durations.append((transport, seconds))
+        self.add("loads", transport)
+
+    def drain_durations(self) -> list[tuple[str, float]]:
+        return [self._durations.popleft() for _ in range(len(self._durations))]
 
     def note_failure(self, error: KVRailError, request_id: str) -> None:
         self.add("failures", error.code)

@@ -1,5 +1,6 @@
 """The asking end of the control plane."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from ..core.errors import (
     SecretMismatch,
 )
 from . import messages
-from .messages import Message, Refusal, Stale
+from .messages import Message, Nudge, Refusal, Stale, Standings
 from .secret import Secret
 from .sockets import KeyPair, has_input, secure_socket
 
@@ -50,6 +51,7 @@ class ControlClient:
         self._asked = 0
         self._stage = 0
         self._fault: KVRailError | None = None
+        self._news: list[Nudge | Standings] = []
         keys = KeyPair.of(secret, "client")
         self._socket = secure_socket(_context(os.getpid()), zmq.DEALER, keys, address.host)
         self._socket.curve_serverkey = KeyPair.of(secret, "server").public
@@ -72,9 +74,15 @@ class ControlClient:
         self._read_events()
         return self._fault
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message, *, wants_news: bool = False) -> None:
         """Send without waiting, for the connection or for an answer."""
-        self._send(0, message)
+        self._asked += wants_news
+        self._send(self._asked if wants_news else 0, message)
+
+    def take_news(self) -> list[Nudge | Standings]:
+        """What came, unasked or for `tell`, up to the last `fault` or `ask`."""
+        news, self._news = self._news, []
+        return news
 
     def ask(self, question: Message, expected: type[_A]) -> _A:
         (answer,) = self.ask_all([question], expected)
@@ -125,6 +133,8 @@ class ControlClient:
             return 0, Stale()
         if isinstance(answer, Stale):
             self._fault = PeerRestarted("the peer's registered memory changed", peer=self.address)
+        elif isinstance(answer, Nudge | Standings):
+            self._news.append(answer)
         return number, answer
 
     def _checked(self, answer: Message, expected: type[_A]) -> _A | KVRailError:
@@ -162,3 +172,27 @@ class ControlClient:
 
     def _unreachable(self, what: str) -> PeerUnreachable:
         return PeerUnreachable(f"the peer {what}", peer=self.address)
+
+
+class Bell:
+    """Lets the thread that owns some clients sleep until they, or another thread, have news."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def ring(self) -> None:
+        os.eventfd_write(self._descriptor, 1)
+
+    def wait(self, clients: Sequence[ControlClient], seconds: float) -> bool:
+        """False if the time ran out. Call `fault` on each client before waiting again."""
+        if any(client._news for client in clients):
+            return True
+        sources = [self._descriptor, *(s for c in clients for s in (c._socket, c._events))]
+        milliseconds = math.ceil(max(seconds, 0) * 1000)
+        ready = dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], milliseconds))
+        if self._descriptor in ready:
+            os.eventfd_read(self._descriptor)
+        return bool(ready)
+
+    def close(self) -> None:
+        os.close(self._descriptor)

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..core.address import Address
 from ..core.log import Throttle
+from ..core.settings import Settings
 from .claims import Claim, ClaimTable
-from .client import ControlClient
-from .messages import Message
+from .client import Bell, ControlClient
+from .messages import Message, Standings, Watch
 from .secret import Secret
 from .ticket import Ticket
 
@@ -18,28 +19,30 @@ _LAST_WORDS_MS = 200
 
 
 class ClaimKeeper:
-    def __init__(self, secret: Secret, timeout: float) -> None:
-        self._secret, self._timeout = secret, timeout
-        self._table = ClaimTable()
-        self._changed = threading.Condition()
+    def __init__(self, secret: Secret, settings: Settings) -> None:
+        self._secret, self._timeout = secret, settings.connect_timeout_seconds
+        self._table = ClaimTable(settings.max_lease_seconds)
+        self._lock = threading.Lock()
+        self._bell = Bell()
         self._closing = False
         self._clients: dict[Address, ControlClient] = {}
         self._throttle = Throttle()
         self._thread = threading.Thread(target=self._run, name="kvrail-claims", daemon=True)
         self._thread.start()
 
-    def join(self, ticket: Ticket, request_id: str) -> Claim | None:
-        with self._changed:
-            self._changed.notify()
-            return self._table.join(ticket, request_id)
+    def join(self, ticket: Ticket, request_id: str, *, waiting: bool = False) -> Claim | None:
+        with self._lock:
+            claim = self._table.join(ticket, request_id, waiting=waiting)
+        self._bell.ring()
+        return claim
 
     def leave(self, claim: Claim, request_id: str) -> None:
-        with self._changed:
-            self._changed.notify()
+        with self._lock:
             self._table.leave(claim, request_id)
+        self._bell.ring()
 
     def status(self) -> list[dict[str, Any]]:
-        with self._changed:
+        with self._lock:
             return [
                 {"peer": str(claim.ticket.issuer.address), "request_ids": sorted(claim.requests)}
                 for claim in self._table.claims.values()
@@ -47,38 +50,51 @@ class ClaimKeeper:
 
     def close(self) -> None:
         """Claims that are still open are left to lapse: a worker might still be reading."""
-        with self._changed:
-            self._changed.notify()
-            self._closing = True
+        self._closing = True
+        self._bell.ring()
         self._thread.join()
+        self._bell.close()
 
     def _run(self) -> None:
         closing, next_sweep = False, 0.0
+        watched: set[Address] = set()
         while not closing:
-            with self._changed:
+            with self._lock:
                 wait = min(self._table.next_due() - time.monotonic(), _SWEEP_SECONDS)
-                if wait > 0 and not self._closing:
-                    self._changed.wait(wait)
-                due, closing = self._table.due(time.monotonic()), self._closing
+            self._bell.wait([self._clients[a] for a in watched if a in self._clients], wait)
+            closing = self._closing
+            if sweep := time.monotonic() > next_sweep:
+                next_sweep = time.monotonic() + _SWEEP_SECONDS
+            for address in list(self._clients) if sweep else watched:
+                self._listen_to(address)
+            with self._lock:
+                due = self._table.due(time.monotonic())
+                claims = self._table.claims.values()
+                watched = {claim.ticket.issuer.address for claim in claims if claim.waiting}
             for address, message in due:
                 self._tell(address, message)
-            if time.monotonic() > next_sweep:
-                next_sweep = time.monotonic() + _SWEEP_SECONDS
-                for address in list(self._clients):
-                    self._drop_if_broken(address)
         for client in self._clients.values():
             client.close(linger_ms=_LAST_WORDS_MS)
 
     def _tell(self, address: Address, message: Message) -> None:
         try:
-            self._drop_if_broken(address)
+            self._listen_to(address)
             if address not in self._clients:
                 self._clients[address] = ControlClient(address, self._secret, self._timeout)
-            self._clients[address].tell(message)
+            self._clients[address].tell(message, wants_news=isinstance(message, Watch))
         except Exception as error:
             what = f"kvrail could not send {type(message).__name__} to {address}: {error}"
             self._throttle.log(logging.WARNING, "tell", what)
 
-    def _drop_if_broken(self, address: Address) -> None:
-        if address in self._clients and self._clients[address].fault():
+    def _listen_to(self, address: Address) -> None:
+        if not (client := self._clients.get(address)):
+            return
+        fault = client.fault()
+        for news in client.take_news():
+            with self._lock:
+                if isinstance(news, Standings):
+                    self._table.hear(address, news, time.monotonic())
+                else:
+                    self._table.ask_again(address)
+        if fault:
             self._clients.pop(address).close()

@@ -7,7 +7,7 @@ Version 1 is the first. Adding a message, or a field with a default, needs no ne
 """
 
 import struct
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
@@ -122,11 +122,17 @@ class AskGrant(Message, frozen=True):
 
 
 class Grant(Message, frozen=True):
-    """The blocks stay as they are for `seconds` after the question was sent."""
+    """If `final`, the blocks stay as they are for `seconds` after the question was sent.
+
+    If not, they hold the first `tokens` of a running prefill, in the full-attention groups. What
+    is read of them counts only if the final grant has the same `epoch`.
+    """
 
     blocks: list[BlockList]
     tokens: int
     seconds: Seconds
+    epoch: int
+    final: bool
 
 
 class Renew(Message, frozen=True):
@@ -134,14 +140,54 @@ class Renew(Message, frozen=True):
     """(lease, holder)"""
 
 
+class Watch(Message, frozen=True):
+    """Renews leases that may not exist yet, and asks how they stand."""
+
+    holds: list[tuple[Id, Id]]
+
+
+class Standing(msgspec.Struct, frozen=True):
+    lease: Id
+    stage: Literal["unknown", "queued", "started", "ended"]
+    tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class Standings(Message, frozen=True):
+    incarnation: Id
+    leases: list[Standing]
+
+
+class Nudge(Message, frozen=True):
+    """Sent unasked, once after `Standings` or a grant that is not final: ask again."""
+
+
 class Release(Message, frozen=True):
     holds: list[tuple[Id, Id]]
 
 
 Question = (
-    AskStatus | AskMemory | AskTransport | AskChecksum | AskRanks | AskGrant | Renew | Release
+    AskStatus
+    | AskMemory
+    | AskTransport
+    | AskChecksum
+    | AskRanks
+    | AskGrant
+    | Renew
+    | Watch
+    | Release
 )
-Answer = Refusal | Status | Memory | Stale | TransportAnswer | Checksum | Ranks | Grant
+Answer = (
+    Refusal
+    | Status
+    | Memory
+    | Stale
+    | TransportAnswer
+    | Checksum
+    | Ranks
+    | Grant
+    | Standings
+    | Nudge
+)
 
 
 def encode(number: int, message: Message) -> bytes:

@@ -17,7 +17,7 @@ from ..core.address import Address, Hosts
 from ..core.errors import BadMessage, CannotListen, KVRailError, as_kvrail_error
 from ..core.log import Throttle
 from . import messages
-from .messages import Message, Refusal, Stale
+from .messages import Message, Nudge, Refusal, Stale
 from .secret import Secret
 from .sockets import KeyPair, has_input, secure_socket
 
@@ -30,6 +30,8 @@ class Caller:
 
     identity: bytes = b""
     held: dict[str, Any] = field(default_factory=dict)
+    waiting: bool = False
+    """Wants the next nudge."""
 
 
 Handler = Callable[[Any, Caller], Message | None]
@@ -44,6 +46,7 @@ class ControlServer:
         self._callers: dict[int, Caller] = {}
         self._throttle = Throttle()
         self._closing = False
+        self._dismissals = self._dismissals_sent = 0
         with ExitStack() as resources:
             # A context has one authenticator, so this one cannot be shared with vLLM.
             context = zmq.Context()
@@ -69,7 +72,13 @@ class ControlServer:
 
     def dismiss_callers(self) -> None:
         """Tell every client to forget what it has learnt here."""
-        os.eventfd_write(self._wake, 1)
+        self._dismissals += 1
+        self.nudge_callers()
+
+    def nudge_callers(self) -> None:
+        """Tell the clients that are `waiting` to ask again."""
+        if not self._closing:
+            os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
         if not self._closing:
@@ -93,11 +102,18 @@ class ControlServer:
                 self._answer()
             if self._wake in ready:
                 os.eventfd_read(self._wake)
-                for caller in self._callers.values():
-                    if caller.identity and not self._closing:
-                        self._router.send_multipart([caller.identity, messages.encode(0, Stale())])
+                self._speak_up()
         for caller in self._callers.values():
             self._let_go(caller)
+
+    def _speak_up(self) -> None:
+        sent, self._dismissals_sent = self._dismissals_sent, self._dismissals
+        stale = sent != self._dismissals_sent
+        for caller in self._callers.values():
+            if caller.identity and (stale or caller.waiting):
+                caller.waiting = False
+                frame = messages.encode(0, Stale() if stale else Nudge())
+                self._router.send_multipart([caller.identity, frame])
 
     def _authenticate(self) -> None:
         version, number, *_, mechanism, key = self._authenticator.recv_multipart()

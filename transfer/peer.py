@@ -65,11 +65,12 @@ class Peer:
         tokens: range,
         deadline: float,
         *,
+        closing: range | None = None,
         zero_rest: bool = False,
     ) -> Receipt:
         """See `Planner.plan`. Once it has returned or raised, nothing writes the blocks."""
         node = self._node
-        plan = self._planner.plan(source, destination, tokens, zero_rest=zero_rest)
+        plan = self._planner.plan(source, destination, tokens, closing=closing, zero_rest=zero_rest)
         if time.monotonic() >= deadline:
             raise TransferTimeout("the read's time ran out before it began", peer=self.address)
         delivered = node.crew.run_all(

@@ -55,12 +55,14 @@ class Planner:
         destination: Sequence[BlockList],
         tokens: range,
         *,
+        closing: range | None = None,
         zero_rest: bool = False,
     ) -> Plan:
         """Copy `tokens`, in each group from its first destination block on.
 
-        A recurrent group lists one block. `zero_rest` asks for the listed destination blocks'
-        bytes past the last token as well.
+        A recurrent group lists one block. `closing`, if given, stands in for `tokens` in windowed
+        and recurrent groups, which move only when the prefill has ended. `zero_rest` asks for the
+        listed destination blocks' bytes past the last token as well.
         """
         if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop:
             raise InvalidBlocks(f"{tokens} is not a run of tokens")
@@ -72,7 +74,8 @@ class Planner:
         reads: dict[int, list[Pieces]] = defaultdict(list)
         for bundle in self._reads:
             target = targets[bundle.destination.group]
-            slots = bundle.destination.slots_of(tokens, target)
+            wanted = tokens if closing is None or bundle.destination.kind.keeps_all else closing
+            slots = bundle.destination.slots_of(wanted, target)
             for pieces in bundle.pieces(sources[bundle.source.group], target, slots):
                 reads[bundle.rank].append(pieces)
 
@@ -80,7 +83,8 @@ class Planner:
         for bundle in self._zeros if zero_rest else ():
             paging, target = bundle.destination, targets[bundle.destination.group]
             listed = paging.slots_listed(target)
-            rest = range(max(listed.start, paging.slots_of(tokens, target).stop), listed.stop)
+            filled = paging.slots_of(range(tokens.stop), target)
+            rest = range(max(listed.start, filled.stop), listed.stop)
             zeros += bundle.pieces(target, target, rest)
         return Plan({rank: Pieces.join(parts) for rank, parts in reads.items()}, Pieces.join(zeros))
 

@@ -1,0 +1,167 @@
+"""vLLM's hooks, each passed to the half that it concerns. None waits for the network."""
+
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from . import deployment
+from .metrics import PrometheusMetrics, Stats
+from .scheduler import SchedulerHalf
+from .step import RankAddress, StepWork
+from .worker import WorkerHalf
+
+_PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+class KVRailConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = deployment.settings_of(self._kv_transfer_config)
+        self._profile = deployment.profile_of(vllm_config, kv_cache_config, self._settings)
+        self._scheduler_half: SchedulerHalf | None = None
+        self._worker_half: WorkerHalf | None = None
+        if role == base.KVConnectorRole.SCHEDULER:
+            self._scheduler_half = SchedulerHalf(vllm_config, self._settings, self._profile)
+
+    def shutdown(self) -> None:
+        for half in (self._scheduler_half, self._worker_half):
+            if half:
+                half.close()
+
+    # What vLLM asks before it builds the engine.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        return deployment.cache_access(kv_transfer_config)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        return deployment.preferred_layout(vllm_config)
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    # In the scheduler.
+
+    @property
+    def _scheduler(self) -> SchedulerHalf:
+        assert self._scheduler_half
+        return self._scheduler_half
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        self._scheduler.issuer.ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.admit(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._scheduler.decode.may_load(request.request_id)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        count = self._scheduler.decode.match(request, num_computed_tokens)
+        return count, bool(count)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return self._kv_cache_config.transfer_group_ids
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        block_ids = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.decode.allocated(request.request_id, block_ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepWork:
+        return self._scheduler.step(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.decode.reported(connector_output.finished_recving or ())
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._scheduler.decode.drop(request.request_id)
+        succeeded = request.status in _PREFILLED
+        return self._scheduler.prefill.finish(request.request_id, block_ids, succeeded=succeeded)
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """`MultiConnector` calls this one when another of its members knows only one group."""
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    # In a worker.
+
+    @property
+    def _worker(self) -> WorkerHalf:
+        assert self._worker_half
+        return self._worker_half
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self._worker_half = WorkerHalf(
+            self._vllm_config, self._kv_cache_config, self._settings, self._profile, kv_caches
+        )
+
+    def get_handshake_metadata(self) -> RankAddress:
+        return self._worker.address
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if isinstance(self._connector_metadata, StepWork):
+            self._worker.start(self._connector_metadata)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole load is done."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """Peers read the cache where it lies."""
+
+    def wait_for_save(self) -> None:
+        if isinstance(self._connector_metadata, StepWork):
+            self._worker.settle(self._connector_metadata)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
+        return self._worker.take_results(finished_req_ids)
+
+    # Metrics.
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if scheduler := self._scheduler_half:
+            return scheduler.reporter.report({"pinned_blocks": scheduler.prefill.pinned_blocks})
+        worker = self._worker_half
+        return worker.reporter.report(worker.gauges) if worker else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PrometheusMetrics:
+        return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)

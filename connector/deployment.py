@@ -1,0 +1,138 @@
+"""Reads vLLM's configuration: what to ask of vLLM, and what to refuse at start-up."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+import vllm.envs
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.platforms import current_platform
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+
+from ..core.address import Hosts
+from ..core.errors import InvalidSetting, Unsupported
+from ..core.geometry import Group
+from ..core.settings import Settings
+from .profile import Profile
+
+_WINDOWED = (managers.SlidingWindowManager, managers.ChunkedLocalAttentionManager)
+# Exact classes: their subclasses keep blocks by other rules.
+_MANAGERS = (managers.FullAttentionManager, managers.MambaManager, *_WINDOWED)
+
+_OVERLAP_PORTS = range(20_000, 30_000)
+
+
+def settings_of(transfer: KVTransferConfig) -> Settings:
+    return Settings.parse(transfer.kv_connector_extra_config)
+
+
+def hosts(settings: Settings) -> Hosts:
+    # vLLM's own fallback connects a socket to a public address, so the routing table is read.
+    return Hosts.of(settings, vllm.envs.VLLM_HOST_IP or None)
+
+
+def fixed_port(config: VllmConfig, settings: Settings) -> int | None:
+    """The scheduler's port, if it may not be just any."""
+    transfer = config.kv_transfer_config
+    if settings.port or not (settings.overlap and transfer and transfer.is_kv_producer):
+        return settings.port
+    if settings.port_range:
+        return settings.port_range[0]
+    # The router remembers our address under the server's URL, so it must last as long as that.
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--port", type=int, default=8000)
+    http_port = parser.parse_known_args(sys.argv[1:])[0].port
+    shift = len(_OVERLAP_PORTS) // 2 if http_port in _OVERLAP_PORTS else 0
+    return _OVERLAP_PORTS[(http_port + shift) % len(_OVERLAP_PORTS)]
+
+
+def cache_access(transfer: KVTransferConfig) -> KVCacheAccess:
+    settings = settings_of(transfer)
+    if settings.transport == "tcp":
+        return KVCacheAccess.IN_PROCESS
+    if settings.transport == "rdma" or not (transfer.is_kv_producer and current_platform.is_cuda()):
+        return KVCacheAccess.REGISTERS
+    # vLLM stops if descriptors are asked for and it cannot use the extensible cache, and does not
+    # say beforehand whether it can. A plain allocation always works.
+    shared = KVCacheAccess.EXPORTS_FD if settings.extensible_cache else KVCacheAccess.LEGACY_IPC
+    return KVCacheAccess.REGISTERS | shared
+
+
+def preferred_layout(config: VllmConfig) -> str | None:
+    model, transfer = config.model_config, config.kv_transfer_config
+    if model is None or model.use_mla:
+        return None
+    outer = transfer and transfer.kv_connector_extra_config.get("connectors")
+    # vLLM cannot split a block of all layers into kernel blocks, which large blocks may need.
+    may_split = model.is_hybrid or config.cache_config.user_specified_block_size
+    return "LBHNC" if may_split or outer or not current_platform.is_cuda() else "BLHNC"
+
+
+def profile_of(config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> Profile:
+    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    assert transfer
+    if problems := list(dict.fromkeys(_unsupported(config, cache, settings))):
+        raise Unsupported("kvrail does not support " + "; nor ".join(problems))
+    if settings.port and parallel.data_parallel_size > 1:
+        raise InvalidSetting(
+            f"port {settings.port} cannot serve {parallel.data_parallel_size} data-parallel ranks",
+            remedy="Set port_range, in which each rank takes a free port.",
+        )
+    return Profile(
+        groups=tuple(map(_group, cache.kv_cache_groups)),
+        produces=transfer.is_kv_producer,
+        consumes=transfer.is_kv_consumer,
+        recomputes=transfer.kv_load_failure_policy == "recompute",
+        zeroes_blocks=cache.needs_kv_cache_zeroing,
+        unsettled_tokens=config.num_reprefillable_tokens,
+        hash_block_size=cache.hash_block_size or config.cache_config.block_size,
+        hash_lookahead=config.num_hash_lookahead_tokens,
+        randomized_ids=not vllm.envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION,
+        tensor_parallel_size=parallel.tensor_parallel_size,
+    )
+
+
+def _group(group: KVCacheGroup) -> Group:
+    return Group(
+        block_size=group.block_size,
+        recurrent=group.manager_cls is managers.MambaManager,
+        windowed=group.manager_cls in _WINDOWED,
+    )
+
+
+def _unsupported(config: VllmConfig, cache: KVCacheConfig, settings: Settings) -> Iterator[str]:
+    model, parallel = config.model_config, config.parallel_config
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        yield f"the platform {current_platform.device_name}, only CUDA and the CPU"
+    for option in ("decode_context_parallel_size", "prefill_context_parallel_size"):
+        if (size := getattr(parallel, option)) > 1:
+            yield f"context parallelism ({option} is {size}, and must be 1)"
+    producer = config.kv_transfer_config and config.kv_transfer_config.is_kv_producer
+    if settings.overlap and producer and parallel.data_parallel_size > 1:
+        yield "overlap with data_parallel_size above 1: the router cannot tell which rank prefills"
+    if model.is_encoder_decoder:
+        yield "encoder-decoder models"
+    media = model.multimodal_config if model.is_multimodal_model else None
+    if media and not media.mm_processor_cache_gb and not config.cache_config.enable_prefix_caching:
+        yield (
+            "a multimodal model with both prefix caching off and mm_processor_cache_gb 0, "
+            "as vLLM then numbers media instead of hashing them"
+        )
+    for group in cache.kv_cache_groups:
+        yield from _unsupported_in(group)
+
+
+def _unsupported_in(group: KVCacheGroup) -> Iterator[str]:
+    if group.manager_cls not in _MANAGERS:
+        yield f"cache groups kept by {group.manager_cls.__name__}"
+    if group.host_resident or not group.enable_kv_transfer:
+        yield "cache groups that are on the host or left out of transfers"
+    if group.prefix_replay_tokens:
+        yield "sliding windows that are replayed"
+    for spec in group.distinct_specs:
+        if not isinstance(spec, AttentionSpec | MambaSpec):
+            yield f"caches described by {type(spec).__name__}"
+        elif isinstance(spec, AttentionSpec) and "NVFP4" in spec.kv_quant_mode.name:
+            yield "an NVFP4 cache (kv_cache_dtype)"

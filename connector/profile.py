@@ -1,0 +1,32 @@
+"""What the scheduler's two sides know of their engine, free of vLLM's types."""
+
+from dataclasses import dataclass
+
+from ..core.geometry import Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    groups: tuple[Group, ...]
+    produces: bool = True
+    consumes: bool = True
+    recomputes: bool = False
+    """kv_load_failure_policy is recompute."""
+    zeroes_blocks: bool = False
+    """vLLM zeroes new blocks, except those that a load fills."""
+    unsettled_tokens: int = 0
+    """A drafter rewrites the KV of this many tokens at the end of what has been computed."""
+    hash_block_size: int = 1
+    hash_lookahead: int = 0
+    randomized_ids: bool = True
+    tensor_parallel_size: int = 1
+
+    @property
+    def exact(self) -> bool:
+        """Windows and states hold only for the very number of tokens that was computed."""
+        return not all(group.keeps_all for group in self.groups)
+
+    @property
+    def held_back(self) -> int:
+        """How far before the prompt's end a prefill stops. The decoder computes the rest."""
+        return max(int(self.exact), self.unsettled_tokens)

@@ -1,0 +1,110 @@
+"""What the connector reads from a vLLM request, and the one change that it makes to it."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..core import wire
+from ..core.geometry import BlockList, Group
+from ..handshake.secret import Secret
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+TICKET_KEY = "kvrail_ticket"
+
+_NULL_BLOCK = 0
+_SIBLING = re.compile(r"\A[0-9]+_")
+_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+_API_ID = re.compile(r"cmpl-(.*)-([0-9]{1,9})|(?:chatcmpl-|generate-tokens-)?(.*)", re.DOTALL)
+
+
+class Family(NamedTuple):
+    """A request's id, taken apart."""
+
+    parent: str
+    """Shared by the `n` siblings of one prompt, and by nothing else."""
+    header: str
+    """The X-Request-Id."""
+    position: int
+    """In a batch of prompts."""
+
+    @classmethod
+    def of(cls, request_id: str, *, randomized: bool = True) -> "Family":
+        parent = _SIBLING.sub("", request_id)
+        match = _API_ID.fullmatch(_RANDOM_SUFFIX.sub("", parent) if randomized else parent)
+        assert match
+        return cls(parent, match[3] if match[1] is None else match[1], int(match[2] or 0))
+
+
+def flag(request: "Request", name: str) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(name))
+
+
+def digest(request: "Request") -> bytes:
+    """Of all in a request that determines its KV."""
+    embeds, lora = request.prompt_embeds, request.lora_request
+    about: list[Any] = [
+        request.num_prompt_tokens,
+        lora and _raw(lora.lora_name),
+        request.cache_salt and _raw(request.cache_salt),
+        [
+            (_raw(feature.identifier), feature.mm_position.offset, feature.mm_position.length)
+            for feature in request.mm_features
+        ],
+        request.prompt_token_ids is not None,
+        request.prompt_is_token_ids and bytes(request.prompt_is_token_ids),
+        None if embeds is None else (str(embeds.dtype), list(embeds.shape)),
+    ]
+    summary = hashlib.sha256(wire.pack(about))
+    if request.prompt_token_ids is not None:
+        summary.update(np.ascontiguousarray(request.prompt_token_ids, "<i4").data)
+    if embeds is not None:
+        summary.update(embeds.cpu().contiguous().view(torch.uint8).numpy().data)
+    return summary.digest()
+
+
+def lease_id(secret: Secret, name: str, prompt_digest: bytes) -> bytes:
+    """The digest is part of it, so a question about another prompt finds no lease at all."""
+    key = secret.derive("lease")
+    return hashlib.blake2b(prompt_digest + _raw(name), key=key, digest_size=16).digest()
+
+
+def can_shorten(request: "Request", tokens: int) -> bool:
+    places = (feature.mm_position for feature in request.mm_features)
+    return all(place.offset + place.length <= tokens for place in places)
+
+
+def shorten(request: "Request", tokens: int, hash_block_size: int, hash_lookahead: int) -> None:
+    """Drop the end of the prompt of a request that has not been scheduled yet."""
+    for ids in (request.prompt_token_ids, request._all_token_ids):
+        if ids is not None:
+            del ids[tokens:]
+    if request.prompt_embeds is not None:
+        request.prompt_embeds = request.prompt_embeds[:tokens]
+    if request.prompt_is_token_ids is not None:
+        request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
+    request.num_prompt_tokens = tokens
+    request.truncate_block_hashes(hash_block_size, hash_lookahead)
+
+
+def live_blocks(ids: Sequence[int], group: Group, tokens: range) -> BlockList:
+    """Of a request's blocks in a group, those from `tokens.start` on that hold anything."""
+    if group.recurrent:
+        # Those before it hold older states, and those after it are for speculation.
+        at = (tokens.stop - 1) // group.block_size
+        return BlockList([block for block in ids[at : at + 1] if block != _NULL_BLOCK])
+    first = tokens.start // group.block_size
+    if group.windowed and _NULL_BLOCK in ids:
+        first = max(first, len(ids) - ids[::-1].index(_NULL_BLOCK))
+    return BlockList(list(ids[first:]), first)
+
+
+def _raw(text: str) -> bytes:
+    """JSON can carry half of a surrogate pair, which plain UTF-8 refuses."""
+    return text.encode("utf-8", "surrogatepass")

@@ -1,0 +1,100 @@
+"""The connector in a worker's process: registers the cache, runs loads, and reports them."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from ..core.errors import Unsupported
+from ..core.log import logger
+from ..core.settings import Settings
+from ..handshake.secret import Secret
+from ..transfer.cache import Cache
+from ..transfer.loader import Loader
+from ..transfer.transports.base import Context
+from . import deployment
+from .geometry import describe_cache
+from .metrics import Reporter
+from .profile import Profile
+from .step import RankAddress, StepWork
+
+
+class WorkerHalf:
+    def __init__(
+        self,
+        config: VllmConfig,
+        cache_config: KVCacheConfig,
+        settings: Settings,
+        profile: Profile,
+        tensors: dict[str, torch.Tensor],
+    ) -> None:
+        devices = {tensor.device for tensor in tensors.values()}
+        if len(devices) != 1:
+            raise Unsupported(f"a rank's KV cache must be on one device, and is on {devices}")
+        self._device = devices.pop()
+        hosts, secret = deployment.hosts(settings), Secret.load()
+        context = Context(settings, self._device, hosts, secret, profile.produces, profile.consumes)
+        self._rank = f"pp{get_pp_group().rank_in_group}.tp{get_tp_group().rank_in_group}"
+        self._results = KVConnectorTransferResults()
+        # The CPU backend's cache is pageable, and lives as long as the engine.
+        self.cache = Cache(context, self._status, allow_pageable=True)
+        self._loader = Loader(self.cache)
+        try:
+            shard = get_tp_group().rank_in_group
+            self.cache.publish(
+                describe_cache(config, cache_config, profile, tensors, self.cache, shard)
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.reporter = Reporter(self.cache.node.tally)
+        status = self.cache.status()
+        regions = status["regions"]
+        self.gauges = {
+            f"regions|{self._rank}": len(regions),
+            f"registered_bytes|{self._rank}": sum(s["bytes"] for s in status["storages"]),
+        }
+        logger.info(
+            "kvrail registered %d layers in %d storages on %s, for %s",
+            len(tensors),
+            len(status["storages"]),
+            self._device,
+            " and ".join(status["transports"]),
+        )
+
+    @property
+    def address(self) -> RankAddress:
+        endpoint = self.cache.service.endpoint
+        return RankAddress(*endpoint.address, endpoint.incarnation)
+
+    def start(self, work: StepWork) -> None:
+        for load in work.loads:
+            self._loader.start(load)
+        if work.refusals or work.frees:
+            self._results.finished_sending.update(work.frees)
+            self._results.finished_recving.update(work.refusals)
+            self._results.failed_recving.update(work.refusals)
+
+    def settle(self, work: StepWork) -> None:
+        if work.settle and self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def take_results(self, finished_requests: set[str]) -> KVConnectorTransferResults:
+        for request_id in finished_requests:
+            self._loader.cancel(request_id)
+        results, self._results = self._results, KVConnectorTransferResults()
+        for outcome in self._loader.take_outcomes():
+            results.finished_recving.add(outcome.request_id)
+            if not outcome.loaded:
+                results.failed_recving.add(outcome.request_id)
+        return results
+
+    def close(self) -> None:
+        self._loader.close()
+        self.cache.close()
+
+    def _status(self) -> dict[str, Any]:
+        return {"rank": self._rank, **self.cache.status(), **self._loader.status()}

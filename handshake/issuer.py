@@ -1,0 +1,95 @@
+"""A prefill engine's lease table, shared by its scheduler and its control thread."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..core.settings import Settings
+from .leases import Lease, LeaseTable
+from .messages import (
+    AskGrant,
+    AskRanks,
+    Endpoint,
+    Grant,
+    Ranks,
+    Release,
+    Renew,
+    Standings,
+    Watch,
+)
+from .server import Caller, Handler
+
+
+class Issuer:
+    """Has no socket: give `handlers` to a `ControlServer`, and set `nudge` to that server's."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self.incarnation = secrets.token_bytes(8)
+        self.ranks: list[Endpoint] = []
+        self.nudge: Callable[[], None] = lambda: None
+        self._clock = clock
+        self._table = LeaseTable(settings.lease_seconds, settings.max_lease_seconds)
+        self._lock = threading.Lock()
+        self._awaited = False
+        self.handlers: dict[type, Handler] = {
+            AskRanks: lambda *_: Ranks(self.incarnation, self.ranks),
+            AskGrant: self._grant,
+            Renew: self._renew,
+            Watch: self._watch,
+            Release: self._release,
+        }
+
+    @contextmanager
+    def changing(self) -> Iterator[tuple[LeaseTable, float]]:
+        """The table and the time. Readers that wait for a change are told afterwards."""
+        with self._lock:
+            yield self._table, self._clock()
+            awaited, self._awaited = self._awaited, False
+        if awaited:
+            self.nudge()
+
+    def collect(self) -> list[Lease]:
+        with self._lock:
+            return self._table.collect(self._clock())
+
+    def status(self) -> list[dict[str, Any]]:
+        with self._lock:
+            now = self._clock()
+            return [
+                {
+                    "request_id": lease.request_id,
+                    "tokens": lease.tokens,
+                    "blocks": sum(len(blocks.ids) for blocks in lease.blocks),
+                    "holders": len(lease.holders),
+                    "pinned_seconds": round(now - lease.sealed_at, 3) if lease.sealed else None,
+                }
+                for lease in self._table.leases.values()
+            ]
+
+    def _grant(self, question: AskGrant, caller: Caller) -> Grant:
+        with self._lock:
+            lease, holder = question.lease, question.holder
+            grant = self._table.grant(lease, holder, question.seconds, self._clock())
+            if not grant.final:
+                self._awaited = caller.waiting = True
+        return grant
+
+    def _renew(self, question: Renew | Watch, _: Caller) -> None:
+        with self._lock:
+            for lease, holder in question.holds:
+                self._table.renew(lease, holder, self._clock())
+
+    def _watch(self, question: Watch, caller: Caller) -> Standings:
+        self._renew(question, caller)
+        with self._lock:
+            standings = [self._table.standing(lease, self._clock()) for lease, _ in question.holds]
+            self._awaited = caller.waiting = True
+        return Standings(self.incarnation, standings)
+
+    def _release(self, question: Release, _: Caller) -> None:
+        with self._lock:
+            for lease, holder in question.holds:
+                self._table.release(lease, holder, self._clock())

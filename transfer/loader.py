@@ -1,0 +1,82 @@
+"""Runs one rank's loads in the background, and says when each has ended."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..core.errors import KVRailError, as_kvrail_error
+from ..core.log import logger
+from ..handshake.messages import Endpoint
+from .cache import Cache
+from .loads import Load, Reading
+from .source import Job, Source
+
+
+class Outcome(NamedTuple):
+    """Nothing writes the load's blocks any more."""
+
+    request_id: str
+    loaded: bool
+    job: Job
+    error: KVRailError | None
+
+
+class Loader:
+    """`start`, `cancel` and `take_outcomes` are for one thread, and never wait."""
+
+    def __init__(self, cache: Cache, on_outcome: Callable[[], None] = lambda: None) -> None:
+        self._cache, self._on_outcome = cache, on_outcome
+        self._sources: dict[Endpoint, Source] = {}
+        self._jobs: dict[str, Job] = {}
+        self._outcomes: deque[Outcome] = deque()
+
+    def start(self, load: Load) -> None:
+        job = Job(Reading(load, self._cache.node.context.settings, time.monotonic()))
+        self._jobs[load.request_id] = job
+        try:
+            source = self._sources.get(load.issuer)
+            if not (source and source.submit(job)):
+                self._sources = {key: s for key, s in self._sources.items() if not s.ended}
+                source = self._sources[load.issuer] = Source(self._cache, load.issuer, self._finish)
+                source.submit(job)
+        except Exception as error:  # Out of threads or descriptors.
+            self._finish(job, as_kvrail_error(error))
+
+    def cancel(self, request_id: str) -> None:
+        """End the load as soon as is safe. It still has an outcome."""
+        if job := self._jobs.get(request_id):
+            job.cancelled = True
+            if source := self._sources.get(job.reading.load.issuer):
+                source.wake()
+
+    def take_outcomes(self) -> list[Outcome]:
+        taken = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        for outcome in taken:
+            del self._jobs[outcome.request_id]
+        return taken
+
+    def status(self) -> dict[str, Any]:
+        peers = [rank for source in list(self._sources.values()) for rank in source.status()]
+        return {"peers": peers, "loads": list(self._jobs)}
+
+    def close(self) -> None:
+        for source in self._sources.values():
+            source.close()
+
+    def _finish(self, job: Job, error: KVRailError | None) -> None:
+        node, request_id = self._cache.node, job.reading.load.request_id
+        # Read once: a load that was skipped because of it must not count as loaded.
+        cancelled = job.cancelled
+        if error and not cancelled:
+            node.tally.note_failure(error, request_id)
+            text = f"kvrail could not load request {request_id}: {error}"
+            bug = error if error.code == KVRailError.code else None
+            node.throttle.log(logging.ERROR, error.code, text, bug)
+        elif not cancelled:
+            seconds = time.monotonic() - job.reading.began
+            node.tally.observe(job.transport, seconds)
+            logger.debug("kvrail loaded %r: %d bytes in %.6f s", request_id, job.bytes, seconds)
+        self._outcomes.append(Outcome(request_id, not (error or cancelled), job, error))
+        self._on_outcome()

@@ -1,0 +1,79 @@
+"""One rank's load of one request: which grants to ask for, what to read, and when to believe it.
+
+A pure state machine: it does no I/O, and takes the time as an argument.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..core.errors import IncompatiblePeer, LeaseGone, PrefillMissing, TransferTimeout
+from ..core.geometry import BlockList
+from ..core.settings import Settings
+from ..handshake.leases import grant_deadline
+from ..handshake.messages import AskGrant, Endpoint, Grant
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    issuer: Endpoint
+    lease: bytes
+    holder: bytes
+    blocks: list[BlockList]
+    tokens: range
+    exact: bool = False
+    """The cache has windows or state, which hold only for the very number of tokens computed."""
+    zero_rest: bool = False
+
+
+class Step(NamedTuple):
+    """One read. `tokens` is for the full-attention groups, `closing` for the others."""
+
+    grant: Grant
+    tokens: range
+    closing: range
+    deadline: float
+    valid_until: float
+
+
+class Reading:
+    def __init__(self, load: Load, settings: Settings, now: float) -> None:
+        self.load, self.began = load, now
+        self._patience = settings.read_timeout_seconds
+        self._give_up_at = now + settings.max_lease_seconds
+        self._deadline = now + self._patience
+        self._epoch: int | None = None
+        self._read_to = load.tokens.start
+
+    def question(self, now: float) -> AskGrant:
+        if now >= self._deadline:
+            raise TransferTimeout(f"the load waited {self._patience:g} s behind other loads")
+        return AskGrant(self.load.lease, self.load.holder, self._patience)
+
+    def step(self, grant: Grant, asked_at: float, now: float) -> Step | None:
+        """The read that `grant` allows. None means: ask again when the prefill has moved on."""
+        wanted = self.load.tokens
+        if grant.epoch != self._epoch:
+            self._epoch, self._read_to = grant.epoch, wanted.start
+        if grant.final:
+            if grant.tokens < wanted.stop or (self.load.exact and grant.tokens != wanted.stop):
+                raise IncompatiblePeer(
+                    f"the peer computed {grant.tokens} tokens, and {wanted.stop} are needed"
+                )
+            valid_until = grant_deadline(grant, asked_at)
+            rest = range(self._read_to, wanted.stop)
+            return Step(grant, rest, wanted, min(self._deadline, valid_until), valid_until)
+        if now >= self._give_up_at:
+            raise PrefillMissing("the prefill did not finish within max_lease_seconds")
+        self._deadline = now + self._patience
+        fresh = range(self._read_to, min(grant.tokens, wanted.stop))
+        return Step(grant, fresh, range(0), self._deadline, self._deadline) if fresh else None
+
+    def done(self, step: Step, now: float) -> bool:
+        """Call when the step's read has returned. True if the load is complete and sound."""
+        if not step.grant.final:
+            self._read_to, self._deadline = step.tokens.stop, now + self._patience
+            return False
+        if now >= step.valid_until:
+            raise LeaseGone("the read outlasted its grant, so the blocks may have been reused")
+        return True

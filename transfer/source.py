@@ -1,0 +1,184 @@
+"""The thread that carries out one rank's loads from one prefill engine."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import KVRailError, PeerRestarted, WrongState, as_kvrail_error
+from ..handshake.client import Bell, ControlClient
+from ..handshake.messages import AskGrant, AskRanks, Endpoint, Grant, Ranks
+from .cache import Cache
+from .loads import Reading
+from .peer import Peer
+
+# How soon a dead rank of a living peer is noticed, and a lost nudge is made up for.
+_CHECK_SECONDS = 1.0
+# Grants are asked for together, but a later load should not wait behind too many.
+_MAX_BATCH = 64
+
+
+@dataclass(eq=False)
+class Job:
+    reading: Reading
+    cancelled: bool = False
+    transport: str = "none"
+    bytes: int = 0
+    pieces: int = 0
+
+
+class Source:
+    """Each peer has its own, so a dead one delays no other. It ends with the connection."""
+
+    def __init__(
+        self, cache: Cache, issuer: Endpoint, finish: Callable[[Job, KVRailError | None], None]
+    ) -> None:
+        self._cache, self._issuer, self._finish = cache, issuer, finish
+        self._lock = threading.Lock()
+        self._bell = Bell()
+        self._arrived: list[Job] = []
+        self._ready: list[Job] = []
+        self._parked: list[Job] = []
+        self._client: ControlClient | None = None
+        self._peer: Peer | None = None
+        self._closing = False
+        self.ended = False
+        self._thread = threading.Thread(target=self._run, name="kvrail-load", daemon=True)
+
+    def submit(self, job: Job) -> bool:
+        """False if the thread has ended, and another `Source` is needed."""
+        with self._lock:
+            if self.ended:
+                return False
+            if self._thread.ident is None:
+                self._thread.start()
+            self._arrived.append(job)
+            self._bell.ring()
+            return True
+
+    def wake(self) -> None:
+        with self._lock:
+            if not self.ended:
+                self._bell.ring()
+
+    def status(self) -> list[dict[str, Any]]:
+        peer = self._peer
+        return [{"engine": str(self._issuer.address), **r} for r in peer.status()] if peer else []
+
+    def close(self) -> None:
+        self._closing = True
+        self.wake()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while self._gather():
+            try:
+                self._work()
+            except Exception as error:
+                # All that waits would fail the same way, one timeout after another.
+                self._disconnect()
+                self._fail_all(as_kvrail_error(error))
+        self._disconnect()
+        self._fail_all(WrongState("the engine is shutting down"))
+        self._bell.close()
+
+    def _gather(self) -> bool:
+        """Take in new jobs. False, for good, when there is neither work nor a peer."""
+        with self._lock:
+            self._ready += self._arrived
+            self._arrived = []
+            self.ended = self._closing or not (self._ready or self._parked or self._client)
+            return not self.ended
+
+    def _work(self) -> None:
+        if self._client and (self._client.fault() or (self._peer and self._peer.fault())):
+            self._disconnect()
+        nudged = self._client.take_news() if self._client else True
+        if nudged or any(job.cancelled for job in self._parked):
+            self._unpark()
+        if self._ready:
+            self._serve(self._ready[:_MAX_BATCH])
+        elif self._client and not self._bell.wait([self._client], _CHECK_SECONDS):
+            self._unpark()
+
+    def _serve(self, batch: list[Job]) -> None:
+        client, peer = self._connect()
+        asked_at = time.monotonic()
+        questions: dict[Job, AskGrant] = {}
+        for job in batch:
+            try:
+                questions[job] = job.reading.question(asked_at)
+            except KVRailError as error:
+                self._end(job, error)
+        grants = client.ask_all(list(questions.values()), Grant)
+        for job, grant in zip(questions, grants, strict=True):
+            if job.cancelled or isinstance(grant, KVRailError):
+                self._end(job, grant if isinstance(grant, KVRailError) else None)
+                continue
+            try:
+                self._follow(job, grant, asked_at, peer)
+            except Exception as error:
+                self._end(job, as_kvrail_error(error))
+                if peer.fault():
+                    return
+
+    def _follow(self, job: Job, grant: Grant, asked_at: float, peer: Peer) -> None:
+        reading, load = job.reading, job.reading.load
+        if step := reading.step(grant, asked_at, time.monotonic()):
+            receipt = peer.read(
+                grant.blocks,
+                load.blocks,
+                step.tokens,
+                step.deadline,
+                closing=step.closing,
+                zero_rest=load.zero_rest and grant.final,
+            )
+            job.transport = receipt.transport
+            job.bytes += receipt.bytes
+            job.pieces += receipt.pieces
+            if not grant.final:
+                self._cache.node.tally.add("overlapped_bytes", amount=receipt.bytes)
+            if reading.done(step, time.monotonic()):
+                self._end(job, None)
+                return
+        self._ready.remove(job)
+        self._parked.append(job)
+
+    def _connect(self) -> tuple[ControlClient, Peer]:
+        if not (self._client and self._peer):
+            context, address = self._cache.node.context, self._issuer.address
+            timeout = context.settings.connect_timeout_seconds
+            self._client = ControlClient(address, context.secret, timeout)
+            ranks = self._client.ask(AskRanks(), Ranks)
+            if ranks.incarnation != self._issuer.incarnation:
+                raise PeerRestarted("the prefill engine restarted after the prefill", peer=address)
+            places = [(rank.address, rank.incarnation) for rank in ranks.ranks]
+            self._peer = Peer(self._cache.node, self._cache.geometry, places)
+        return self._client, self._peer
+
+    def _disconnect(self) -> None:
+        client, peer, self._client, self._peer = self._client, self._peer, None, None
+        if client:
+            client.close()
+        if peer:
+            peer.close()
+
+    def _unpark(self) -> None:
+        self._ready += self._parked
+        self._parked = []
+
+    def _end(self, job: Job, error: KVRailError | None) -> None:
+        self._ready.remove(job)
+        if error and "reported by" not in error.context:
+            error.context.setdefault("peer", str(self._issuer.address))
+        self._finish(job, error)
+
+    def _fail_all(self, error: KVRailError) -> None:
+        self._unpark()
+        with self._lock:
+            self._ready += self._arrived
+            self._arrived = []
+        for job in list(self._ready):
+            self._end(job, error)
