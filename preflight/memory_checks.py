@@ -62,7 +62,7 @@ def gpudirect(choice: Choice) -> Outcome | None:
             message = "the GPU's driver offers no dma-buf, and nvidia_peermem is not loaded"
             findings.append(finding("no_gpudirect", "error", gpu.name, message))
         else:
-            known &= bool(gpu.dma_buf or host.peermem)
+            known &= bool(gpu.gpudirect and (gpu.dma_buf or host.peermem))
     dma_buf = listed(_either(gpu.dma_buf, "offered") for gpu in served)
     detail = f"dma-buf {dma_buf}; nvidia_peermem {_either(host.peermem, 'loaded')}"
     return Outcome(detail, merged(findings), known)

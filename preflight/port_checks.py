@@ -12,7 +12,10 @@ from .outcome import Outcome, listed, merged, unknown
 def devices(choice: Choice) -> Outcome | None:
     machine = choice.machine
     if machine.host is None:
-        return None
+        if machine.nics or not machine.gpus or machine.gpus[0].paths is None:
+            return None
+        message = "the matrix shows no RDMA NIC"
+        return Outcome("none", [finding("no_rdma_device", "info", "RDMA", message)])
     if not machine.ports:
         message = "this machine has no RDMA device"
         if choice.needs_rdma:

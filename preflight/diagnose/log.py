@@ -16,7 +16,7 @@ _MAX_KINDS = 100
 _MAX_OTHER_FINDINGS = 8
 
 _STARTED = "Application startup complete"
-_SERVED = re.compile(r'"POST /\S* HTTP/[\d.]+" 200')
+_SERVED = re.compile(r'"POST /\S* HTTP/[\d.]+" [24]\d\d')
 _DYING = re.compile(
     r"EngineCore (?:failed to start|encountered a fatal error|hit an exception)"
     r"|WorkerProc (?:failed|hit an exception)"
@@ -27,11 +27,6 @@ _DEAD = re.compile(
 )
 
 _Kind = tuple[str, str | None, bool, bool, bool]
-
-
-def matters(line: str) -> bool:
-    """Whether a line at the INFO level can change the outcome."""
-    return "KV cache memory" in line or '" 200' in line or _STARTED in line
 
 
 class LogReader:
@@ -49,6 +44,12 @@ class LogReader:
         self._died = False
         self._restarted = False
         self._available_gib: float | None = None
+
+    def matters(self, line: str) -> bool:
+        """Whether a line at the INFO level can change the outcome."""
+        if '"POST /' in line:
+            return bool(self._recent) or self._tracebacks.holds_a_chain
+        return "KV cache memory" in line or _STARTED in line
 
     def feed(self, record: Record) -> None:
         self.recognised |= record.level is not None or "pid=" in record.process
@@ -86,7 +87,7 @@ class LogReader:
         return cause and _root_cause(cause), findings
 
     def _note_progress(self, text: str) -> None:
-        if not matters(text):
+        if not self.matters(text):
             return
         self._tracebacks.flush()
         if (available := capacity.available_gib(text)) is not None:

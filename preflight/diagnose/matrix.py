@@ -44,6 +44,7 @@ class Matrix:
 class MatrixReader:
     def __init__(self) -> None:
         self.matrices: list[Matrix] = []
+        self.header_line: int | None = None
         self._names: list[str] = []
         self._row: Row | None = None
         self._row_ended_line = False
@@ -55,6 +56,8 @@ class MatrixReader:
             self._matrix.ends_in_legend = False
         if not (self._row or self._names or "GPU" in line or "NIC" in line or "mlx" in line):
             return
+        if "GPU0" in line and "Affinity" in line:
+            self.header_line = number
         self._row_ended_line = self._row is not None
         for word in _WORD_BREAK.split(_EXPLANATION.sub("legend", line)):
             # With its separators lost, a word can be a whole row.

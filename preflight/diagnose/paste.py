@@ -11,7 +11,7 @@ from ..machine import Machine, SeenNic
 from ..report import Report
 from . import records
 from .environment import EnvironmentReader
-from .log import LogReader, matters
+from .log import LogReader
 from .matrix import MatrixReader
 from .ports import PortReader
 from .snapshots import SnapshotReader
@@ -31,7 +31,7 @@ def diagnose(stream: BinaryIO) -> tuple[Machine, Report]:
     readers = _Readers()
     log, snapshots = readers.log, readers.snapshots
     for number, line in numbered_lines(stream):
-        if not (log.recognised and _ROUTINE.match(line)) or matters(line) or snapshots.reading:
+        if not (log.recognised and _ROUTINE.match(line)) or log.matters(line) or snapshots.reading:
             readers.feed(number, line)
     return readers.conclude()
 
@@ -46,7 +46,7 @@ class _Readers:
         self._blank = True
 
     def feed(self, number: int, line: str) -> None:
-        in_snapshot = self.snapshots.reading or snapshot.MARKER in line
+        in_snapshot = self.snapshots.reading or number <= 2 or snapshot.MARKER in line
         if in_snapshot and self.snapshots.feed(number, records.without_lead(plain(line))):
             return
         line = plain(line[:_MAX_PARSED_CHARS])
@@ -91,5 +91,9 @@ class _Readers:
         if matrices := self._matrices.close():
             machine.gpus, names, lacking = read_topology(matrices)
             machine.nics = {name: SeenNic() for name in names} | nics
+            kinds.append("nvidia-smi topo -m")
+        elif line := self._matrices.header_line:
+            message = f"no row can be read under the header at line {line}"
+            lacking = [finding("incomplete_input", "warning", "nvidia-smi topo -m", message)]
             kinds.append("nvidia-smi topo -m")
         return machine, [*kinds, *self._ports.tools], [*findings, *lacking]

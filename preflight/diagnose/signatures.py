@@ -189,7 +189,8 @@ _SIGNATURES = (
         "handshake",
         "lease_gone",
         "the decode engine did not read the blocks in time",
-        r"releasing expired kv blocks|unrecognized request.{0,200}may have expired",
+        r"releasing expired kv blocks|unrecognized request.{0,200}may have expired"
+        r"|kvrail let the lease of request .{1,200} expire",
         remedy="Look in the decode engine's log for why it did not read, or shorten its queue.",
     ),
     _signature(
@@ -234,7 +235,7 @@ _BY_CODE = {signature.diagnosis.code: signature.diagnosis for signature in _SIGN
 
 # Most lines hold none of these, and so are spared the table.
 _TROUBLE = re.compile(
-    r"fail|err|exceed|not |no |n't|mismatch|null|none|time|expired|down|incompat|larger|less than"
+    r"fail|err|exceed|not |no |n't|mismatch|null|none|time|expire|down|incompat|larger|less than"
     r"|out of mem|memlock|protection|unreach|detected as|requires|expects|differ|peer"
 )
 _KVRAIL_ERROR = re.compile(r"\[kvrail:(?P<code>[a-z0-9_]{1,60})\]")

@@ -7,7 +7,9 @@ from .. import snapshot
 from ..machine import Machine
 
 _MAX_CHARS = 8 << 20
-_START = re.compile(rf"{snapshot.MARKER}\s*:")
+_START = re.compile(rf"(?={snapshot.MARKER}\s*:)")
+# A tool that rewrote the file may have put another key first.
+_REORDERED = re.compile(r'\s*\{?\s*(?="machine"\s*:\s*\{|"kvrail_version")')
 # The closing quote is optional, or each quote of an endless string would start a new search.
 _STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]')
 
@@ -22,10 +24,11 @@ class SnapshotReader:
     def feed(self, number: int, line: str) -> bool:
         """Whether the line was part of a snapshot."""
         if not self.reading:
-            if not (start := _START.search(line)):
+            start = (number <= 2 and _REORDERED.match(line)) or _START.search(line)
+            if not start:
                 return False
             self._begin(number)
-            line = line[start.start() :]
+            line = line[start.end() :]
         for token in _STRING_OR_BRACE.finditer(line):
             self._depth += (token[0] == "{") - (token[0] == "}")
             if not self._depth:
@@ -50,5 +53,5 @@ class SnapshotReader:
                 f"there are snapshots at lines {self._first_line} and {number}",
                 remedy="Give each machine's snapshot to its own `kvrail diagnose`.",
             )
-        # The marker is the first key, and its brace may have been on the line above.
+        # The opening brace may have been on the line above.
         self.reading, self._parts, self._depth, self._first_line = True, ["{"], 1, number

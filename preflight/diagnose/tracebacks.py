@@ -64,6 +64,8 @@ class Tracebacks:
         self._finished = finished
         self._writers: dict[tuple[str, str], _Writer] = {}
         self._wrapping: Raised | None = None
+        self.holds_a_chain = False
+        """Whether `flush` may have anything to hand over."""
 
     def feed(self, record: Record) -> bool:
         """Whether the record was part of a traceback."""
@@ -105,7 +107,7 @@ class Tracebacks:
 
     def flush(self) -> None:
         """Hand over the chains that are complete. One that is still being printed stays."""
-        self._wrapping = None
+        self._wrapping, self.holds_a_chain = None, False
         for key, writer in list(self._writers.items()):
             if writer.chain and not (writer.in_traceback or writer.joint):
                 self._release(writer)
@@ -139,7 +141,7 @@ class Tracebacks:
         writer.chain.links[_MAX_CHAIN - 1 :] = [raised]
         writer.frames.clear()
         writer.in_traceback, writer.joint, writer.dying = False, None, False
-        self._wrapping = raised
+        self._wrapping, self.holds_a_chain = raised, True
 
     def _release(self, writer: _Writer) -> None:
         if writer.chain:

@@ -91,7 +91,7 @@ def test_memlock_is_a_warning_for_gpu_memory_which_may_not_count(machine):
         (True, False, True, "ok"),
         (True, False, False, "error"),
         (False, True, True, "error"),
-        (None, None, False, "unknown"),
+        (None, None, True, "unknown"),
     ],
 )
 def test_gpudirect_needs_one_of_two_routes(machine, supported, dma_buf, peermem, status):

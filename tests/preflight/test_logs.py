@@ -264,7 +264,9 @@ def test_a_healthy_log_has_no_root_cause():
     stopped = logs.traceback("KeyboardInterrupt")
 
     assert said(diagnosed(logs.text(STARTING, SERVING, [prompt], stopped))) == []
-    assert cause_of(STARTING, SERVING, survived, SERVING[1:], stopped) is None
+    for status in ("200 OK", "400 Bad Request"):
+        answered = SERVING[1].replace("200 OK", status)
+        assert cause_of(STARTING, SERVING, survived, [answered], stopped) is None
 
 
 def test_an_error_that_the_server_outlived_does_not_explain_its_death():

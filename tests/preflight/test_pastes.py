@@ -129,6 +129,18 @@ def test_rows_that_contradict_each_other_are_named():
     assert "line 2 disagrees" in only(report, "ambiguous_input").message
 
 
+def test_a_header_without_rows_is_named():
+    report = diagnosed(TOPOLOGY.printed().partition("\n")[0])
+
+    assert "header at line 1" in only(report, "incomplete_input").message
+
+
+def test_a_matrix_without_nics_says_so():
+    report = diagnosed(Topology([], [[], []]).printed())
+
+    assert said(report) == [("info", "no_rdma_device", "RDMA")]
+
+
 def test_without_a_legend_no_name_is_guessed():
     report = diagnosed(TOPOLOGY.printed().partition("Legend")[0])
 

@@ -63,7 +63,7 @@ def test_it_may_be_reformatted_and_unknown_fields_are_ignored():
     values["machine"]["switches"] = [{"name": "from a later release"}]
 
     for indent in (None, 2):
-        text = json.dumps(values, indent=indent)
+        text = json.dumps(dict(reversed(values.items())), indent=indent)
         assert diagnosed(text) == diagnosed(GOLDEN)
 
 

@@ -10,11 +10,13 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
 from kvrail.core.errors import InvalidInput
 from kvrail.preflight.diagnose import paste
+from kvrail.preflight.page import render_page
 from tests.preflight import logs, pastes
 from tests.preflight.reports import diagnosed
 
@@ -66,6 +68,21 @@ def test_a_logged_prompt_and_stray_bytes_do_not_hide_the_cause():
 
 def test_a_progress_bar_that_redraws_itself_is_one_line():
     assert diagnosed(b"start\n" + b"\rLoading: 5%" * 100 + b"\n" + DEATH).root_cause.line == 8
+
+
+def test_any_jumble_of_reports_is_judged_or_refused():
+    nics = [pastes.RoceNic("mlx5_0"), pastes.RoceNic("mlx5_1", active=False)]
+    matrix = pastes.Topology(["mlx5_1", "mlx5_0"], [["PIX", "SYS"], ["NODE", "PHB"]]).printed()
+    tools = (pastes.ibv_devinfo, pastes.ibstat, pastes.show_gids)
+    text = matrix + "".join(tool(nics) for tool in tools) + DEATH.decode()
+    chance, judged = random.Random(7), 0
+    for _ in range(150):
+        starts = (chance.randrange(-200, len(text)) for _ in range(chance.randint(1, 8)))
+        jumble = "".join(text[max(at, 0) :][: chance.randint(1, 400)] for at in starts)
+        with suppress(InvalidInput):
+            judged += "<h1>" in render_page(*paste.diagnose(io.BytesIO(jumble.encode())))
+
+    assert judged > 75
 
 
 def distinct_lines(number):

@@ -31,7 +31,7 @@ def test_eight_gpus_each_get_the_nic_on_their_switch(tmp_path):
     }
     assert {(port.state, port.gid_index) for port in report.ports.values()} == {("ACTIVE", 3)}
     unknown = {name for name, check in report.checks.items() if check.status == "unknown"}
-    assert unknown == {"mtu", "verbs", "bar1", "loopback"}
+    assert unknown == {"mtu", "verbs", "gpudirect", "bar1", "loopback"}
 
 
 def test_the_plan_is_the_one_that_each_engine_makes(tmp_path):
