@@ -1,2 +1,136 @@
-def bench() -> None:
-    raise NotImplementedError
+"""`kvrail bench`"""
+
+from enum import StrEnum
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from ..core.log import printable
+from .output import FAULTS_FOUND, JsonOption, err, out, print_json, reporting_errors
+
+if TYPE_CHECKING:
+    from ..preflight.bench.run import Report
+
+
+class Transport(StrEnum):
+    auto = "auto"
+    cuda_ipc = "cuda_ipc"
+    rdma = "rdma"
+    tcp = "tcp"
+
+
+class Page(StrEnum):
+    large = "256k"
+    small = "8k"
+    sliced = "sliced"
+
+
+class Order(StrEnum):
+    scattered = "scattered"
+    contiguous = "contiguous"
+
+
+class Peer(StrEnum):
+    nixl = "nixl"
+
+
+def bench(
+    transport: Annotated[
+        list[Transport] | None, typer.Option(help="By default, each that this machine has.")
+    ] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="In a request; 8192 by default.")
+    ] = None,
+    page: Annotated[
+        list[Page] | None,
+        typer.Option(help="Llama-3-8B's, a TP8 shard's, or a shard's cut from interleaved heads."),
+    ] = None,
+    order: Annotated[list[Order] | None, typer.Option(help="Of the blocks in the pools.")] = None,
+    requests: Annotated[list[int] | None, typer.Option(min=1, max=1024, help="At once.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda:N; a GPU if there is one.")
+    ] = None,
+    compare: Annotated[
+        Peer | None, typer.Option(help="Time it too, by default on a wider set of cases.")
+    ] = None,
+    busy: Annotated[bool, typer.Option("--busy", help="Keep another thread in Python.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to repeat each case.")] = 1.0,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time reads of a paged cache between two processes on this host, and verify every byte.
+
+    Give --transport, --tokens, --page, --order or --requests several times to combine them.
+    """
+    from ..preflight.bench.cases import Case
+    from ..preflight.bench.plot import require_plotting, write_plot
+    from ..preflight.bench.run import Benchmark
+
+    combinations = product(
+        [
+            choice.value
+            for choice in page or ([Page.large, Page.small] if compare else [Page.large])
+        ],
+        tokens or ([512, 8192, 32_768] if compare else [8192]),
+        [choice.value for choice in order or (list(Order) if compare else [Order.scattered])],
+        requests or ([1, 32] if compare else [1]),
+    )
+    cases = list(dict.fromkeys(Case._make(values) for values in combinations))
+    with reporting_errors(as_json):
+        if plot:
+            require_plotting(plot)
+        with err.status("starting") as status:
+            benchmark = Benchmark(
+                device,
+                compare=bool(compare),
+                busy=busy,
+                seconds=seconds,
+                on_progress=status.update if err.is_terminal else err.print,
+            )
+            report = benchmark.run([choice.value for choice in transport or ()], cases)
+        print_json(report) if as_json else _show(report)
+    with reporting_errors(False):
+        if plot:
+            write_plot(report.results, plot)
+    if not all(result.verified for result in report.results):
+        raise typer.Exit(FAULTS_FOUND)
+
+
+def _show(report: "Report") -> None:
+    compared = any(result.nixl for result in report.results)
+    table = Table("transport", "case", box=box.SIMPLE_HEAD, pad_edge=False)
+    headings = ["MiB", "pieces", "ms", "GB/s", "ceiling ms", "of ceiling"]
+    for heading in [*headings, *(["NIXL ms", "speed-up"] if compared else []), "verified"]:
+        table.add_column(heading, justify="right")
+    for result in report.results:
+        ours, ceiling, nixl = result.median_ms, result.ceiling, result.nixl
+        many = f"{result.requests} x " if result.requests > 1 else ""
+        cells = [
+            f"{result.transport} on {result.device}",
+            f"{many}{result.tokens} tokens, {result.page}, {result.order}",
+            *(
+                f"{result.bytes / 2**20:g}",
+                str(result.pieces),
+                f"{ours:.2f}",
+                f"{result.gb_per_s:g}",
+            ),
+            *((f"{ceiling.median_ms:.2f}", f"{ceiling.median_ms / ours:.0%}") if ceiling else "--"),
+        ]
+        if compared:
+            wrong = "" if not nixl or nixl.verified else " (wrong bytes)"
+            cells += (
+                (f"{nixl.median_ms:.2f}{wrong}", f"{nixl.median_ms / ours:.1f}x") if nixl else "--"
+            )
+        table.add_row(*cells, "yes" if result.verified else "NO")
+    # Wider than a narrow terminal, rather than cutting figures short.
+    table.width = out.measure(table, options=out.options.update_width(400)).maximum
+    out.print(table, crop=False)
+    ceilings = {f"{r.transport}, {r.ceiling.name}" for r in report.results if r.ceiling}
+    if ceilings:
+        out.print(f"Ceilings: {'; '.join(sorted(ceilings))}.")
+    for reason in report.skipped:
+        out.print(f"Skipped {printable(reason)}", soft_wrap=True)

@@ -4,6 +4,7 @@ Memory from cudaMalloc has an IPC handle. Virtual memory, as in vLLM's extensibl
 and is shared as a file descriptor for each physical allocation.
 """
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -30,16 +31,18 @@ def allocations(device: torch.device, base: int, length: int) -> Iterator[Alloca
 
 
 def export_handle(device: torch.device, allocation: Allocation) -> bytes:
+    driver = cuda.driver()
     with cuda.current(device):
-        result = cuda.driver().cuIpcGetMemHandle(allocation.base)
-        return bytes(cuda.check(result, "cuIpcGetMemHandle").reserved)
+        handle = cuda.check(driver.cuIpcGetMemHandle(allocation.base), "cuIpcGetMemHandle")
+    # Newer bindings give no other way to the handle's bytes.
+    return ctypes.string_at(handle.getPtr(), driver.CU_IPC_HANDLE_SIZE)
 
 
 def open_handle(device: torch.device, handle: bytes, resources: ExitStack) -> int:
     """Map an allocation. Close `resources` with the device's context current."""
     driver = cuda.driver()
     ipc_handle = driver.CUipcMemHandle()
-    ipc_handle.reserved = handle
+    ctypes.memmove(ipc_handle.getPtr(), handle, min(len(handle), driver.CU_IPC_HANDLE_SIZE))
     flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     with cuda.current(device):
         pointer = cuda.check(driver.cuIpcOpenMemHandle(ipc_handle, flags), "cuIpcOpenMemHandle")

@@ -143,6 +143,7 @@ class Server(Process):
         settings=None,
         environment=None,
         transfer_config=None,
+        cache_bytes=256 << 20,
     ):
         port = free_port()
         transfer_config = transfer_config or {
@@ -158,7 +159,8 @@ class Server(Process):
             *("--host", "127.0.0.1", "--port", port, "--served-model-name", "model"),
             *("--enforce-eager", "--dtype", "float32" if on_cpu else "bfloat16"),
             *("--max-model-len", 2048, "--max-num-seqs", 8, "--max-num-batched-tokens", 2048),
-            *("--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.02),
+            *("--gpu-memory-utilization", 0.02),
+            *(("--kv-cache-memory-bytes", cache_bytes) if cache_bytes else ()),
             *("--worker-extension-cls", "tests.support.probe.Probe"),
             *("--kv-transfer-config", json.dumps(transfer_config)),
             *(["--skip-tokenizer-init"] if bare else []),

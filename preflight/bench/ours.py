@@ -1,0 +1,97 @@
+"""kvrail as the connector drives it: a loader's thread asks for the grant, plans and reads."""
+
+import os
+import queue
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from ...core.address import Hosts
+from ...core.geometry import BlockList, Geometry, Group
+from ...core.settings import Settings
+from ...handshake.issuer import Issuer
+from ...handshake.messages import Endpoint
+from ...handshake.secret import Secret
+from ...handshake.server import ControlServer
+from ...transfer.cache import Cache
+from ...transfer.layers import attention_layer
+from ...transfer.loader import Loader
+from ...transfer.loads import Load
+from ...transfer.transports.base import Context
+from .cases import Case, Request
+from .contender import Reading, Serving, Setup
+from .pools import Pool
+
+_LOOPBACK = Hosts("127.0.0.1", "127.0.0.1")
+# A software NIC moves a gigabyte in about a minute.
+_PATIENCE_SECONDS = 600
+
+
+def _open_cache(pool: Pool, setup: Setup, resources: ExitStack, *, serves: bool) -> Cache:
+    settings = Settings.parse(
+        {"transport": setup.transport, "read_timeout_seconds": _PATIENCE_SECONDS}
+    )
+    context = Context(settings, pool.device, _LOOPBACK, Secret(setup.secret), serves, not serves)
+    cache = Cache(context, dict, allow_pageable=True)
+    resources.callback(cache.close)
+    layers = (
+        attention_layer(name, tensor, cache.locate(cache.check(tensor, name), name))
+        for name, tensor in pool.layers.items()
+    )
+    shares = tuple(replace(layer, total_heads=pool.page.source_heads) for layer in layers)
+    groups = (Group(block_size=pool.page.tokens),)
+    cache.publish(Geometry(num_blocks=pool.blocks, groups=groups, layers=shares))
+    return cache
+
+
+class OurServing(Serving):
+    def __init__(self, pool: Pool, setup: Setup) -> None:
+        with ExitStack() as resources:
+            cache = _open_cache(pool, setup, resources, serves=True)
+            context = cache.node.context
+            self._issuer = Issuer(context.settings)
+            self._issuer.ranks = [cache.service.endpoint]
+            server = ControlServer(context.secret, _LOOPBACK, [0], self._issuer.handlers)
+            resources.callback(server.close)
+            self._resources = resources.pop_all()
+        self.card = Endpoint(server.address, self._issuer.incarnation)
+
+    def offer(self, case: Case, requests: Sequence[Request]) -> list[bytes]:
+        leases = [os.urandom(16) for _ in requests]
+        with self._issuer.changing() as (table, now):
+            for lease, request in zip(leases, requests, strict=True):
+                table.announce(lease, lease.hex(), case.tokens, now)
+                table.seal(lease, [BlockList(request.source.tolist())], now)
+        return leases
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class OurReading(Reading):
+    def __init__(self, pool: Pool, setup: Setup, card: Endpoint) -> None:
+        self._issuer, self._holder = card, os.urandom(8)
+        self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with ExitStack() as resources:
+            cache = _open_cache(pool, setup, resources, serves=False)
+            self._loader = Loader(cache, lambda: self._ended.put(None))
+            resources.callback(self._loader.close)
+            self._resources = resources.pop_all()
+
+    def read(self, case: Case, requests: Sequence[Request], offer: list[bytes]) -> None:
+        for lease, request in zip(offer, requests, strict=True):
+            blocks = [BlockList(request.destination.tolist())]
+            load = Load(lease.hex(), self._issuer, lease, self._holder, blocks, range(case.tokens))
+            self._loader.start(load)
+        for _ in requests:
+            self._ended.get()
+        self.pieces = 0
+        for outcome in self._loader.take_outcomes():
+            if outcome.error:
+                raise outcome.error
+            self.pieces += outcome.job.pieces
+            self.label = outcome.job.transport
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,201 @@
+"""Runs every contender on every case, one after another, so that none disturbs another."""
+
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+import psutil
+import torch
+
+from ...core.errors import InvalidInput, KVRailError
+from ...core.settings import FASTEST_FIRST
+from ...rdma.ports import read_ports
+from ...transfer.cache import concrete_device
+from . import ceilings, nixl
+from .cases import PAGES, Case
+from .contender import Reading, Serving, Setup
+from .ours import OurReading, OurServing
+from .station import Station
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 101
+_MAX_BYTES = 4 << 30
+
+
+class Figure(msgspec.Struct, frozen=True):
+    name: str
+    median_ms: float
+    gb_per_s: float
+    rounds: int
+    pieces: int | None
+    verified: bool | None
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    transport: str
+    device: str
+    tokens: int
+    bytes: int
+    pieces: int | None
+    median_ms: float
+    gb_per_s: float
+    verified: bool
+    page: str
+    order: str
+    requests: int
+    busy: bool
+    rounds: int
+    ceiling: Figure | None
+    nixl: Figure | None
+
+
+class Report(msgspec.Struct):
+    results: list[Result] = []
+    skipped: list[str] = []
+
+
+class _Contender(NamedTuple):
+    column: str
+    serving: type[Serving]
+    reading: type[Reading]
+    threads: int = 0
+
+
+_Figures = dict[tuple[Case, str], list[Figure]]
+
+
+class Benchmark:
+    def __init__(
+        self,
+        device: str | None,
+        *,
+        compare: bool = False,
+        busy: bool = False,
+        seconds: float = 1.0,
+        on_progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`seconds` is how long each contender repeats each case."""
+        self._device = concrete_device(device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+        self._compare, self._busy, self._seconds = compare, busy, seconds
+        self._on_progress = on_progress
+
+    def run(self, transports: Sequence[str], cases: Sequence[Case]) -> Report:
+        """With no `transports`, each that this machine has the hardware for."""
+        report = Report()
+        fitting = [case for case in cases if not self._why_not(case, len(cases) > 1)]
+        report.skipped += [f"{c}: {self._why_not(c, True)}" for c in cases if c not in fitting]
+        if not fitting:
+            raise InvalidInput(report.skipped[0], remedy="Pass fewer --tokens or --requests.")
+        for transport in transports or self._transports():
+            try:
+                figures = self._measure(transport, fitting)
+            except KVRailError as error:
+                if transports or transport == "tcp":
+                    raise
+                report.skipped.append(f"{transport}: {error}")
+            else:
+                report.results += [self._result(case, figures) for case in fitting]
+        return report
+
+    def _transports(self) -> list[str]:
+        present = {"cuda_ipc": self._device.type == "cuda", "rdma": read_ports(), "tcp": True}
+        return [name for name in FASTEST_FIRST if present[name]]
+
+    def _why_not(self, case: Case, among_others: bool) -> str | None:
+        if among_others and case.bytes > _MAX_BYTES:
+            return "it moves over 4 GiB, and runs only when asked for alone"
+        if self._device.type == "cuda":
+            free = torch.cuda.get_device_properties(self._device).total_memory
+        else:
+            free = psutil.virtual_memory().available
+        # The check of a read, and the device copy, need room too.
+        needed = case.memory_bytes * (1.6 if self._device.type == "cuda" else 1.2)
+        if needed > free:
+            return f"it needs {needed / 2**30:.1f} GiB of {self._device}'s {free / 2**30:.1f}"
+        return None
+
+    def _teams(self, transport: str) -> Iterator[list[_Contender]]:
+        """Each team has its own processes: NIXL reads its settings once, and its threads spin."""
+        team = [_Contender("kvrail", OurServing, OurReading)]
+        if transport == "cuda_ipc":
+            team.append(_Contender("ceiling", ceilings.NoServing, ceilings.DeviceCopy))
+        if transport == "tcp":
+            team.append(_Contender("ceiling", ceilings.SocketServing, ceilings.SocketReading))
+            if self._device.type == "cuda":
+                team.append(_Contender("ceiling", ceilings.NoServing, ceilings.PcieCopy))
+        yield team
+        for threads in nixl.THREADS if self._compare and transport in nixl.TUNING else ():
+            yield [_Contender("nixl", nixl.NixlServing, nixl.NixlReading, threads)]
+
+    def _measure(self, transport: str, cases: Sequence[Case]) -> _Figures:
+        figures: _Figures = defaultdict(list)
+        for team in self._teams(transport):
+            with closing(Station()) as server, closing(Station()) as reader:
+                for name, page in PAGES.items():
+                    alike = [case for case in cases if case.page == name]
+                    # NIXL would need a descriptor for every token of the pool.
+                    if not alike or (page.sliced and team[0].column == "nixl"):
+                        continue
+                    self._on_progress(f"{transport}: filling {name} pages")
+                    blocks = max(case.pool_blocks for case in alike)
+                    server.begin("allocate", page, blocks, str(self._device), True)
+                    reader.call("allocate", page, blocks, str(self._device), False)
+                    server.result()
+                    for contender in team:
+                        setup = Setup(transport, os.urandom(16).hex().encode(), contender.threads)
+                        card = server.call("serve", contender.serving, setup)
+                        reader.call("connect", contender.reading, setup, card)
+                        for case in alike:
+                            self._on_progress(f"{transport}, {contender.column}: {case}")
+                            figure = self._time(server, reader, contender, case, blocks)
+                            figures[case, contender.column].append(figure)
+                        reader.call("close")
+                        server.call("close")
+        return figures
+
+    def _time(
+        self, server: Station, reader: Station, contender: _Contender, case: Case, blocks: int
+    ) -> Figure:
+        seeds = count()
+
+        def run(method: str, *more: object) -> float:
+            requests = case.draw(next(seeds), blocks)
+            return reader.call(method, case, requests, server.call("offer", case, requests), *more)
+
+        # The first read connects, and is checked instead of timed.
+        verified = bool(run("check")) if contender.reading.moves_blocks else None
+        if verified is None:
+            run("read", False)
+        times: list[float] = []
+        until = time.monotonic() + self._seconds
+        while len(times) < _MIN_ROUNDS or (len(times) < _MAX_ROUNDS and time.monotonic() < until):
+            times.append(run("read", self._busy and contender.reading.moves_blocks))
+        name, pieces = reader.call("describe")
+        median = statistics.median(times)
+        rate = float(f"{case.bytes / median / 1e9:.4g}")
+        return Figure(name, round(median * 1e3, 4), rate, len(times), pieces, verified)
+
+    def _result(self, case: Case, figures: _Figures) -> Result:
+        (ours,) = figures[case, "kvrail"]
+        return Result(
+            transport=ours.name,
+            device=str(self._device),
+            tokens=case.tokens,
+            bytes=case.bytes,
+            pieces=ours.pieces,
+            median_ms=ours.median_ms,
+            gb_per_s=ours.gb_per_s,
+            verified=bool(ours.verified),
+            page=case.page,
+            order=case.order,
+            requests=case.requests,
+            busy=self._busy,
+            rounds=ours.rounds,
+            ceiling=max(figures[case, "ceiling"], key=lambda f: f.median_ms, default=None),
+            nixl=min(figures[case, "nixl"], key=lambda f: f.median_ms, default=None),
+        )

@@ -1,0 +1,109 @@
+"""Real vLLM engines on one GPU. All start at once, as each takes a minute."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.handoff import check_hand_off
+from tests.support.servers import Server, prompt, running
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.timeout(900)]
+
+
+def layout(name):
+    return {"environment": {"VLLM_KV_CACHE_LAYOUT": name}}
+
+
+TCP = {"settings": {"transport": "tcp"}}
+TRITON = ("--attention-backend", "TRITON_ATTN")
+FP8 = ("--kv-cache-dtype", "fp8")
+ENGINES = {
+    "plain": ("dense", (), {}),
+    "twin": ("dense", (), {"settings": {"verify": "all"}}),
+    "tcp": ("dense", (), TCP),
+    "token-major 48": ("dense", ("--block-size", 48), layout("LBNHC")),
+    "triton tcp 80": ("dense", ("--block-size", 80, *TRITON), TCP | layout("LHBNC")),
+    "fp8": ("dense", FP8, {}),
+    "fp8 32": ("dense", (*FP8, "--block-size", 32), {}),
+    "window": ("swa", (), {}),
+    "window 16": ("swa", ("--block-size", 16), {}),
+    "hybrid": ("hybrid", (), {}),
+    "hybrid twin": ("hybrid", (), {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}),
+    "delta": ("delta", (), {}),
+    "delta twin": ("delta", (), {}),
+    "draft": ("dense", ("--speculative-config", "DRAFT"), {}),
+    "draft twin": ("dense", ("--speculative-config", "DRAFT"), {}),
+}
+
+
+@pytest.fixture(scope="module")
+def engine(models, logs):
+    draft = {"method": "draft_model", "model": str(models / "dense"), "num_speculative_tokens": 3}
+    servers = {}
+    with ExitStack() as stack:
+        for name, (model, flags, options) in ENGINES.items():
+            flags = [json.dumps(draft) if flag == "DRAFT" else flag for flag in flags]
+            servers[name] = Server(models / model, logs / name, *flags, **options)
+            stack.callback(servers[name].start().kill)
+        yield lambda name: servers[name].wait()
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "transport"),
+    [
+        ("plain", "twin", "cuda_ipc"),
+        ("plain", "tcp", "tcp"),
+        ("tcp", "plain", "tcp"),
+        ("plain", "token-major 48", "cuda_ipc"),
+        ("token-major 48", "plain", "cuda_ipc"),
+        ("token-major 48", "triton tcp 80", "tcp"),
+        ("triton tcp 80", "token-major 48", "tcp"),
+        ("fp8", "fp8 32", "cuda_ipc"),
+        ("window", "window 16", "cuda_ipc"),
+        ("hybrid", "hybrid twin", "cuda_ipc"),
+        ("delta", "delta twin", "cuda_ipc"),
+        ("draft", "draft twin", "cuda_ipc"),
+    ],
+)
+def test_the_kv_bytes_are_equal_on_both_sides(engine, source, target, transport, tmp_path):
+    prefill, decode = engine(source), engine(target)
+    before = decode.metric("kvrail_loads_total", transport=transport)
+    agreeing = 0
+    for length in (2, 65, 300, 1111):
+        tokens = prompt(length, seed=f"{source} {target} {length}")
+        # In 16 bits, the order of a sum can change a later token although every byte is right.
+        (answer,) = check_hand_off(prefill, decode, tokens, tmp_path, same_tokens=False)
+        agreeing += answer[0] == decode.alone(tokens)[0][0]
+    assert agreeing >= 3
+    assert eventually(
+        lambda: decode.metric("kvrail_loads_total", transport=transport) == before + 4
+    )
+
+
+def test_an_fp8_cache_is_not_read_as_bfloat16(engine):
+    tokens = prompt(100, seed="fp8")
+    assert engine("plain").post(tokens, engine("fp8").prefill(tokens)).status_code == 500
+    assert "incompatible_peer" in engine("plain").log
+    assert "fp8_e4m3, k scale [1.0], v scale [1.0] there" in engine("plain").log
+
+
+def test_a_real_cache_is_eligible_and_exports_as_a_dma_buf(engine):
+    (memory,) = engine("plain").call_probe("describe_memory")
+    assert (memory["reasons"], memory["contiguous"], memory["virtual"]) == ([], False, False)
+    assert memory["dma_buf_bytes"] > 200 << 20
+
+
+def test_the_extensible_cache_is_shared_by_descriptor(engine, models, logs, tmp_path):
+    # It is sized from free memory, so it starts only when the others have stopped allocating.
+    decode = engine("twin")
+    options = {"settings": {"extensible_cache": True}, "cache_bytes": None}
+    flags = ("--gpu-memory-utilization", 0.06)
+    with running(Server(models / "dense", logs / "extensible", *flags, **options)) as (prefill,):
+        before = decode.metric("kvrail_loads_total", transport="cuda_ipc")
+        check_hand_off(prefill, decode, prompt(500, seed="extensible"), tmp_path, same_tokens=False)
+        assert decode.metric("kvrail_loads_total", transport="cuda_ipc") == before + 1
+        check_hand_off(decode, prefill, prompt(500, seed="back"), tmp_path, same_tokens=False)
+        (memory,) = prefill.call_probe("describe_memory")
+    assert (memory["reasons"], memory["virtual"]) == ([], True)
