@@ -78,7 +78,7 @@ class Refusal:
 
 def explain_completion(status: str, placement: Placement, *, small_read_passed: bool) -> Cause:
     """`status` is an `ibv_wc_status` name. `small_read_passed` is for a probe's full packets."""
-    unanswered = status in ("IBV_WC_RETRY_EXC_ERR", "IBV_WC_RESP_TIMEOUT_ERR")
+    unanswered = status.endswith(("RETRY_EXC_ERR", "RESP_TIMEOUT_ERR"))
     misshapen = status in ("IBV_WC_REM_INV_REQ_ERR", "IBV_WC_BAD_RESP_ERR", "IBV_WC_LOC_LEN_ERR")
     if small_read_passed and (unanswered or misshapen):
         return faults.PathMtuTooSmall, "a small read passed; suspected: full packets are dropped"
@@ -90,4 +90,6 @@ def explain_completion(status: str, placement: Placement, *, small_read_passed: 
         return faults.RemoteAccessDenied, "the peer's NIC could not reach the peer's memory"
     if status == "IBV_WC_LOC_PROT_ERR" and (suspect := placement.suspect(transferring=True)):
         return suspect[0], f"the NIC could not write GPU memory; suspected: {suspect[1]}"
+    if status == "IBV_WC_WR_FLUSH_ERR":
+        return faults.CompletionFailed, "the driver stopped the queue pair, with no earlier error"
     return faults.CompletionFailed, "the cause is unknown"

@@ -31,7 +31,8 @@ class Covering:
     def __init__(self, tiny: Pieces, rest: Pieces) -> None:
         self.rest = rest
         """The pieces that are better read as they are."""
-        self._pieces = pieces = tiny.take(np.argsort(tiny.source))
+        # The stable sort profits from the runs that plans have.
+        self._pieces = pieces = tiny.take(np.argsort(tiny.source, kind="stable"))
         # Sources may overlap, so the last piece need not be the one that reaches furthest.
         self._reach = np.maximum.accumulate(pieces.source + pieces.length)
         gaps = np.append(0, pieces.source[1:] - self._reach[:-1])

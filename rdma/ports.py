@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -121,9 +122,14 @@ def _state(attribute: Path) -> str | None:
 
 
 def _read_gids(port: Path) -> tuple[Gid, ...]:
-    return tuple(
-        filter(None, (_read_gid(port, int(node.name)) for node in children(port / "gids")))
-    )
+    """A table has up to 1,024 entries and is nearly all holes, so those are passed over quickly."""
+    indices = []
+    with suppress(OSError), os.scandir(port / "gids") as entries:
+        for entry in entries:
+            with suppress(OSError), open(entry.path, "rb", buffering=0) as file:
+                if file.read(64).strip(b"0:\n"):
+                    indices.append(int(entry.name))
+    return tuple(filter(None, (_read_gid(port, index) for index in sorted(indices))))
 
 
 def _read_gid(port: Path, index: int) -> Gid | None:

@@ -1,12 +1,9 @@
-"""Posting READs from arrays, with no Python bytecode run for each one."""
+"""Turning arrays into work requests, which are made once and used again."""
 
 import ctypes
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ..core.memory import Int64s
 from . import verbs
@@ -45,8 +42,8 @@ class Chain:
                 self._requests[-1].next_wr = request
             self._requests.append(request)
         self._requests[-1].send_flags = api.enums.ibv_send_flags.IBV_SEND_SIGNALED
-        self._entry_type, self._request_type = api.wr.SGE, api.wr.SendWR
-        self._held = {name: np.zeros(CHAIN_LENGTH, np.int64) for name in ("length", "lkey")}
+        self._last: dict[str, bytes] = {}
+        self._remote_keys: list[int] = []
         # From pyverbs 65 on, a request and its entry would both free the entry. So no chain is
         # ever collected, not even at exit; there is one for each thread that posts at one time.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -55,16 +52,27 @@ class Chain:
         """Return the first request, for `post_send`."""
         first = CHAIN_LENGTH - len(reads.length)
         entries, requests = self._entries[first:], self._requests[first:]
-        _run(map(self._entry_type.addr.__set__, entries, reads.local_address.tolist()))
-        # These two seldom differ from what the last batch left.
-        for name, values in (("length", reads.length), ("lkey", reads.local_key)):
-            held = self._held[name][first:]
-            if (held != values).any():
-                _run(map(getattr(self._entry_type, name).__set__, entries, values.tolist()))
-                held[:] = values
-        keys, addresses = reads.remote_key.tolist(), reads.remote_address.tolist()
-        _run(map(self._request_type.set_wr_rdma, requests, keys, addresses))
+        # Lengths and keys seldom differ from the last batch's.
+        for field, values in (("length", reads.length), ("lkey", reads.local_key)):
+            if self._differs(field, values):
+                for entry, value in zip(entries, values.tolist(), strict=True):
+                    setattr(entry, field, value)
+        if self._differs("rkey", reads.remote_key):
+            self._remote_keys = reads.remote_key.tolist()
+        addresses = reads.local_address.tolist(), reads.remote_address.tolist()
+        for entry, request, key, local, remote in zip(
+            entries, requests, self._remote_keys, *addresses, strict=True
+        ):
+            entry.addr = local
+            request.set_wr_rdma(key, remote)
         return requests[0]
+
+    def forget(self) -> None:
+        self._last.clear()
+
+    def _differs(self, field: str, values: Int64s) -> bool:
+        before, self._last[field] = self._last.get(field), values.tobytes()
+        return before != self._last[field]
 
 
 _idle: list[Chain] = []
@@ -78,9 +86,8 @@ def borrowed_chain() -> Iterator[Chain]:
         chain = Chain()
     try:
         yield chain
+    except BaseException:
+        chain.forget()  # It may have been interrupted half filled.
+        raise
     finally:
         _idle.append(chain)
-
-
-def _run(calls: Iterator[object]) -> None:
-    deque(calls, maxlen=0)

@@ -22,6 +22,8 @@ _SEND_DEPTH = 8192
 # Seven tries, 4.096 µs << 16 apart, give up on a silent peer after 1.9 s. A count of 7 would
 # mean "for ever" to Soft-RoCE.
 _ACK_TIMEOUT, _RETRIES = 16, 6
+# Soft-RoCE answers "receiver not ready" when its transmit queue is full. Code 20 is 10 ms.
+_NOT_READY_TIMER = 20
 _HOP_LIMIT = 255
 _POLL_BATCH = 32
 
@@ -108,6 +110,7 @@ class QueuePair:
         attributes.max_rd_atomic = reads if self._initiator else 1
         attributes.max_dest_rd_atomic = 1 if self._initiator else reads
         attributes.timeout, attributes.retry_cnt = _ACK_TIMEOUT, _RETRIES
+        attributes.min_rnr_timer, attributes.rnr_retry = _NOT_READY_TIMER, _RETRIES
         with self._checked(f"connecting to {remote.address}"):
             self._qp.to_rts(attributes)
 

@@ -62,7 +62,7 @@ class Rail:
         """Whether there are send-queue credits for `batch`."""
         assert self.queue_pair is not None
         return (
-            self._posted_count + batch.count <= self.queue_pair.depth
+            self._posted_count + batch.requests <= self.queue_pair.depth
             and self._posted_bytes < _MAX_BYTES_IN_FLIGHT
         )
 
@@ -75,7 +75,7 @@ class Rail:
         assert self.queue_pair is not None
         # Listed first, so that it is handed back if only a part of it is posted.
         self._posted.append((work, batch))
-        self._posted_count += batch.count
+        self._posted_count += batch.requests
         self._posted_bytes += batch.size
         self.queue_pair.post(work.reads(batch, self.remote.device, self.port.nic.name))
 
@@ -86,7 +86,7 @@ class Rail:
             if failure:
                 raise self._explain(failure)
             work, batch = self._posted.popleft()
-            self._posted_count -= batch.count
+            self._posted_count -= batch.requests
             self._posted_bytes -= batch.size
             if self.state == "up":
                 work.unfinished -= batch.size

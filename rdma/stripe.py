@@ -40,14 +40,21 @@ class Stripe:
             raise
 
     def read(
-        self, pieces: Pieces, remote: KeyMap, local: KeyMap, deadline: float
+        self,
+        pieces: Pieces,
+        remote: KeyMap,
+        local: KeyMap,
+        deadline: float,
+        *,
+        only: str | None = None,
     ) -> dict[str, int]:
         """The bytes that each rail carried. If this raises, every rail is fenced."""
         before = [rail.bytes for rail in self._rails]
+        rails = [rail for rail in self._rails if only in (None, rail.name)]
         try:
             depth = min(rail.port.nic.limits.max_qp_wr for rail in self._rails)
-            rails = len(self._in_state("up"))
-            self._carry(Work(pieces, remote, local, rails=rails, max_count=depth), deadline)
+            work = Work(pieces, remote, local, rails=len(rails), max_count=depth)
+            self._carry(work, rails, deadline)
         except BaseException:
             self.close()
             raise
@@ -110,8 +117,8 @@ class Stripe:
             if rails := [rail for rail in rails if rail.state == "joining"]:
                 self._wait(deadline)
 
-    def _carry(self, work: Work, deadline: float) -> None:
-        carriers = self._in_state("up")
+    def _carry(self, work: Work, rails: list[Rail], deadline: float) -> None:
+        carriers = [rail for rail in rails if rail.state == "up"]
         while True:
             for rail in self._in_state("up"):
                 with self._surviving(rail):
@@ -124,16 +131,16 @@ class Stripe:
                     peer=self._target.address,
                     rails=", ".join(f"{rail.name} {rail.state}" for rail in self._rails),
                 )
-            self._feed(work)
-            if not self._in_state("up"):
-                raise self._first_fault(carriers or self._rails)
+            self._feed(work, rails)
+            if not any(rail.state == "up" for rail in rails):
+                raise self._first_fault(carriers or rails)
             self._mend()
             self._wait(deadline)
 
-    def _feed(self, work: Work) -> None:
+    def _feed(self, work: Work, rails: list[Rail]) -> None:
         while work.waiting:
             batch = work.waiting[0]
-            free = [rail for rail in self._rails if rail.state == "up" and rail.has_room(batch)]
+            free = [rail for rail in rails if rail.state == "up" and rail.has_room(batch)]
             if not free:
                 return
             rail = min(free, key=lambda rail: rail.finish_time(batch))
@@ -179,7 +186,7 @@ class Stripe:
     def _first_fault(self, rails: Sequence[Rail]) -> KVRailError:
         faults = [rail.fault for rail in rails if rail.fault]
         if not faults:
-            return RailUnreachable("the link is closed", peer=self._target.address)
+            return RailUnreachable("no rail is up", peer=self._target.address)
         first = faults[0]
         others = [(rail.name, rail.fault) for rail in self._rails if rail.fault is not first]
         if codes := [f"{name} {fault.code}" for name, fault in others if fault]:

@@ -1,6 +1,8 @@
 """One read, cut into batches that any rail can take. Pure."""
 
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +11,15 @@ from ..core.memory import Pieces
 from .keys import KeyMap, cut_at_seams
 from .posting import CHAIN_LENGTH, Reads
 
-# A batch costs one completion, and is what a dying rail loses. The upper bound is also far below
-# any NIC's largest message.
+# A batch costs some tens of microseconds of Python, whatever its size. The upper bound is the
+# largest message of older Soft-RoCE; NICs take a gigabyte.
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 256 << 10, 8 << 20
-_BATCHES_PER_RAIL = 8
+_BATCHES_PER_RAIL = 2
 
 
 class Batch(NamedTuple):
     pieces: slice
-    count: int
+    requests: int
     size: int
     """In bytes."""
 
@@ -53,14 +55,11 @@ class Work:
         )
 
 
-def _batches(pieces: Pieces, max_bytes: int, max_count: int) -> list[Batch]:
-    """Cut at each multiple of either limit, in a fixed number of array operations."""
-    ends = np.cumsum(pieces.length)
-    by_bytes = ends.searchsorted(np.arange(max_bytes, ends[-1], max_bytes), "right").tolist()
-    stops = sorted({*by_bytes, *range(0, pieces.size, max_count), pieces.size})[1:]
-    batches, start, done = [], 0, 0
-    for stop in stops:
-        end = int(ends[stop - 1])
-        batches.append(Batch(slice(start, stop), stop - start, end - done))
-        start, done = stop, end
-    return batches
+def _batches(pieces: Pieces, max_bytes: int, max_count: int) -> Iterator[Batch]:
+    # Not numpy's search, which would give up the GIL for each batch.
+    ends = np.cumsum(pieces.length).data
+    start = done = 0
+    while start < len(ends):
+        stop = bisect_right(ends, done + max_bytes, start, min(start + max_count, len(ends)))
+        yield Batch(slice(start, stop), stop - start, ends[stop - 1] - done)
+        start, done = stop, ends[stop - 1]

@@ -3,7 +3,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.rdma.sides import Side
-from tests.support.guests import Process, eventually
+from tests.support.guests import Process
+from tests.support.waiting import eventually
 
 
 class Pair(NamedTuple):
@@ -30,9 +31,6 @@ def connected(nodes):
         assert reader.shut() == []
         assert reader.kernel_objects() == {}
         if not server.killed:
-            eventually(
-                lambda server=server: "qp" not in server.kernel_objects(),
-                "the server to drop a gone reader's queue pairs",
-            )
+            assert eventually(lambda server=server: "qp" not in server.kernel_objects(), 60)
             assert server.shut() == []
             assert server.kernel_objects() == {}

@@ -1,17 +1,22 @@
 """What the tests run on each node: an engine with a paged cache whose bytes follow from a seed."""
 
+import itertools
 import logging
 import os
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
 
 from kvrail.rdma import verbs
+from kvrail.rdma.nic import Nic
+from kvrail.rdma.queue_pair import QueuePair
 from kvrail.rdma.registry import live_regions
 from kvrail.transfer.engine import TransferEngine
-from tests.support.guests_agent import limit_locked_memory
 
 LAYERS, HEADS, TOKENS, CONTENT = 2, 4, 16, 128
 BLOCK_BYTES = LAYERS * HEADS * TOKENS * CONTENT * 2
@@ -27,18 +32,34 @@ def seeded_cache(seed, blocks):
     return torch.from_numpy(words.view(np.int16)).view(shape).clone()
 
 
+def use_pyverbs(directory):
+    """The system's libibverbs stays loaded, as it does beside NCCL."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "pyverbs"]:
+        del sys.modules[name]
+    verbs.load.cache_clear()
+    sys.path.insert(0, directory)
+
+
+def pretend_limits(**limits):
+    """Soft-RoCE's own limits are out of reach, so NICs report these."""
+    open_nic = Nic.__init__
+
+    def open_with_limits(nic, ports):
+        open_nic(nic, ports)
+        nic.limits = nic.limits._replace(**limits)
+
+    Nic.__init__ = open_with_limits
+
+
 class Side(logging.Handler):
-    def __init__(
-        self, host, seed, *, blocks=64, token_major=False, pyverbs=None, memlock=None, **settings
-    ):
+    def __init__(self, host, seed, *, blocks=128, token_major=False, prepare=None, **settings):
+        """`prepare` changes the process before the engine starts."""
         super().__init__(logging.INFO)
         self._log = []
         logging.getLogger("vllm.kvrail").addHandler(self)
         logging.getLogger("vllm.kvrail").setLevel(logging.INFO)
-        if pyverbs:
-            sys.path.insert(0, pyverbs)
-        if memlock is not None:
-            limit_locked_memory(memlock)
+        if prepare:
+            prepare()
         self._seed, self._blocks = seed, blocks
         self.cache = seeded_cache(seed, blocks)
         if token_major:
@@ -66,6 +87,10 @@ class Side(logging.Handler):
     def connect(self, address):
         self.peer = self.engine.connect(address)
 
+    def reconnect(self, address):
+        self.peer.close()
+        self.connect(address)
+
     def read(self, count=None, *, peer_seed=1):
         """Read scattered blocks, and check every byte of the cache: read or not."""
         order = np.random.default_rng(count).permutation
@@ -75,6 +100,40 @@ class Side(logging.Handler):
         expected[:, destination] = seeded_cache(peer_seed, self._blocks)[:, source]
         assert torch.equal(self.cache, expected), "the cache does not hold the right bytes"
         return receipt
+
+    def begin_read(self, count=None):
+        """Start a read, and hold it once two batches are posted, so that a fault is mid-read."""
+        held, self._resume = threading.Event(), threading.Event()
+        posts, post = itertools.count(), QueuePair.post
+
+        def post_or_hold(queue_pair, reads):
+            if next(posts) == 2:
+                QueuePair.post = post
+                held.set()
+                self._resume.wait()
+            post(queue_pair, reads)
+
+        QueuePair.post = post_or_hold
+        self._reading = ThreadPoolExecutor().submit(self.read, count)
+        assert held.wait(120), "the read was too short to hold"
+
+    def finish_read(self):
+        self._resume.set()
+        return self._reading.result()
+
+    def count_work_requests(self, count):
+        with mock.patch.object(
+            QueuePair, "post", autospec=True, side_effect=QueuePair.post
+        ) as post:
+            self.read(count)
+        return sum(len(call.args[1].length) for call in post.call_args_list)
+
+    def withdraw_regions(self):
+        self.cache.untyped_storage().resize_(4096)
+        self.engine.register_local_tensor(torch.ones(8))
+
+    def open_descriptors(self):
+        return len(os.listdir("/proc/self/fd"))
 
     def stays_untouched(self, seconds):
         self.cache.zero_()

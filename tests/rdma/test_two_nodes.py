@@ -1,18 +1,111 @@
-"""The engine over real verbs, between two nodes."""
+"""The engine over real verbs, between two healthy nodes."""
+
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 
-from tests.rdma.sides import BLOCK_BYTES
+from tests.rdma.sides import BLOCK_BYTES, pretend_limits, use_pyverbs
+from tests.support.guests import CACHE, ROOT
+from tests.support.guests_agent import limit_locked_memory
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
 
 
-def test_both_rails_carry_a_paged_cache(nodes, connected):
+def test_every_rail_carries_a_share_of_a_paged_cache(nodes, connected):
     server, reader = connected()
-    receipt = reader.read(48)
-    assert (receipt.transport, receipt.bytes) == ("rdma", 48 * BLOCK_BYTES)
-    assert len(receipt.rails) == len(nodes[1].rails)
-    assert sum(receipt.rails.values()) == receipt.bytes
-    assert server.kernel_objects()["qp"] == len(receipt.rails)
-    assert reader.kernel_objects()["mr"] == len(reader.status()["regions"])
-    print(receipt, reader.status())
+    for count in (96, 1, 7):
+        receipt = reader.read(count)
+        assert (receipt.transport, receipt.bytes) == ("rdma", count * BLOCK_BYTES)
+        assert sum(receipt.rails.values()) == receipt.bytes
+
+    rails = reader.rails()
+    assert [(rail["local_gid"], rail["remote_gid"]) for rail in rails] == [
+        (here.address, there.address)
+        for here, there in zip(nodes[1].rails, nodes[0].rails, strict=True)
+    ]
+    assert all(rail["state"] == "up" and rail["bytes"] > BLOCK_BYTES for rail in rails)
+    for side in (server, reader):
+        held = side.kernel_objects()
+        assert (held["qp"], held["mr"]) == (len(rails), len(side.status()["regions"]))
+    assert reader.cpu_seconds_while_idle(1) < 0.3
+
+
+@pytest.mark.parametrize("newer", ["server", "reader"])
+def test_pyverbs_from_pypi_works_with_debians(connected, newer):
+    directory = str(CACHE / "pyverbs-from-pypi")
+    command = [ROOT / "scripts/install-pyverbs.sh", "--build", "--target", directory]
+    subprocess.run(["env", f"PYTHON={sys.executable}", *command], check=True)
+    pair = connected(**{newer: {"prepare": partial(use_pyverbs, directory)}})
+    assert "pyverbs-59" in getattr(pair, newer).pyverbs_directory()
+    assert len(pair.reader.read(64).rails) > 1
+
+
+def test_ports_are_paired_by_subnet_and_not_by_position(nodes, connected):
+    backwards = [rail.port for rail in reversed(nodes[0].rails)]
+    _, reader = connected(server={"rdma_devices": backwards})
+    assert [rail["remote_gid"] for rail in reader.rails()] == [r.address for r in nodes[0].rails]
+    assert len(reader.read(64).rails) == len(backwards)
+
+
+def test_unequal_mtus_use_the_smaller(nodes, connected):
+    for node, rail in ((nodes[0], 0), (nodes[1], 1)):
+        node.shell(f"ip link set {node.rails[rail].interface} mtu 1500")
+    _, reader = connected()
+    assert [rail["mtu"] for rail in reader.rails()[:2]] == [1024, 1024]
+    assert len(reader.read(64).rails) > 1
+
+
+def test_ipv6_with_a_traffic_class(nodes, connected):
+    addresses = [
+        f"fd77:77::{n}/64 dev {node.rails[0].interface}" for n, node in enumerate(nodes, 1)
+    ]
+    sides = []
+    try:
+        for node, address in zip(nodes, addresses, strict=True):
+            node.shell(f"ip addr add {address} nodad")
+            index = eventually(partial(node.run, _gid_index, node.rails[0].port, "fd77:77::"))
+            sides.append({"rdma_devices": [node.rails[0].port], "rdma_gid_index": index})
+        _, reader = connected(*sides, rdma_traffic_class=104)
+        assert reader.read(16).transport == "rdma"
+        assert reader.rails()[0]["remote_gid"] == "fd77:77::1"
+    finally:
+        for node, address in zip(nodes, addresses, strict=True):
+            node.shell(f"ip addr del {address}", check=False)
+
+
+def _gid_index(name, prefix):
+    from kvrail.rdma.ports import named_ports, read_ports
+
+    (port,) = named_ports(read_ports(), [name])
+    fitting = (g for g in port.gids if str(g.address).startswith(prefix) and g.roce_version == 2)
+    return next((gid.index for gid in fitting), None)
+
+
+def test_storages_above_max_mr_size_are_split(connected):
+    # The two sizes are no multiple of a page of the cache, so pieces straddle the seams.
+    server, reader = connected(
+        server={"prepare": partial(pretend_limits, max_mr_size=75 * 4096)},
+        reader={"prepare": partial(pretend_limits, max_mr_size=131 * 4096, max_qp_wr=16)},
+    )
+    assert max(region["bytes"] for region in server.status()["regions"]) == 75 * 4096
+    assert reader.read().bytes == 128 * BLOCK_BYTES
+
+
+def test_tiny_pieces_are_read_as_covering_ranges(connected):
+    _, reader = connected(server={"token_major": True})
+    receipt = reader.read(100)
+    assert receipt.bytes / receipt.pieces == 256
+    assert any("tiny pieces" in region["tensor"] for region in reader.status()["regions"])
+    assert reader.count_work_requests(100) < receipt.pieces / 50
+
+
+def test_without_a_buffer_tiny_pieces_overrun_no_send_queue(connected):
+    enough_for_the_cache = partial(limit_locked_memory, 14 << 20)
+    _, reader = connected(
+        server={"token_major": True}, reader={"prepare": enough_for_the_cache}, blocks=144
+    )
+    assert reader.count_work_requests(144) > 2 * 8192
+    assert "[kvrail:memlock_limit]" in reader.logged("WARNING")

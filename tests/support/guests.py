@@ -30,7 +30,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -61,8 +60,11 @@ class Node:
         assert not (check and done.returncode), f"{command}: {done.stdout}{done.stderr}"
         return done
 
+    def fork(self):
+        return Process(self, self.ask("fork"))
+
     def start(self, factory, *args, **kwargs):
-        process = Process(self, self.ask("fork"))
+        process = self.fork()
         process.begin(guests_agent.CREATE, factory, *args, **kwargs).result()
         return process
 
@@ -70,8 +72,7 @@ class Node:
         return self.begin(function, *args, **kwargs).result()
 
     def begin(self, function, *args, **kwargs):
-        process = Process(self, self.ask("fork"))
-        return process.begin(guests_agent.CALL_AND_EXIT, function, *args, **kwargs)
+        return self.fork().begin(guests_agent.CALL_AND_EXIT, function, *args, **kwargs)
 
     def kvrail(self, *arguments):
         return self.run(guests_agent.run_kvrail, *arguments)
@@ -83,6 +84,7 @@ class Node:
         self._writer.flush()
         number = None
         while number != self._number:
+            assert self._reader.peek(1), f"the agent on {self.host} has stopped: see its output"
             number, outcome = pickle.load(self._reader)
         return outcome.unwrap()
 
@@ -123,21 +125,18 @@ class Pending:
         return pickle.loads(self._receive(timeout)).unwrap()
 
 
-def eventually(condition, what, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.2)
-    return value
-
-
-@pytest.fixture(scope="session")
-def booted_nodes(request):
-    hosts = request.config.getoption("--rdma-hosts")
+@contextmanager
+def two_nodes(hosts=None):
     with _over_ssh(hosts) if hosts else _guests() as pair:
         for node in pair:
             node.rails = node.ask("find_rails")
             assert len(node.rails) >= 2, f"{node.host} needs two usable RDMA ports"
+        yield pair
+
+
+@pytest.fixture(scope="session")
+def booted_nodes(request):
+    with two_nodes(request.config.getoption("--rdma-hosts")) as pair:
         yield pair
 
 
@@ -149,7 +148,7 @@ def nodes(booted_nodes):
 
 
 def _agent_command(*redirections):
-    environment = [f"KVRAIL_SECRET={os.environ['KVRAIL_SECRET']}", "OMP_NUM_THREADS=1"]
+    environment = [f"KVRAIL_SECRET={os.environ['KVRAIL_SECRET']}", "OMP_NUM_THREADS=1", "TERM=dumb"]
     command = ["env", *environment, sys.executable, "-m", guests_agent.__name__]
     return " ".join([f"cd {shlex.quote(str(ROOT))} &&", shlex.join(command), *redirections])
 

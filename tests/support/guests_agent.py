@@ -1,6 +1,7 @@
 """Runs on each node of tests/support/guests.py, and takes its orders on standard input."""
 
 import ctypes
+import faulthandler
 import importlib
 import io
 import multiprocessing
@@ -18,7 +19,6 @@ from typing import NamedTuple
 
 CREATE, CALL_AND_EXIT = "<create>", "<call and exit>"
 
-# Not pyverbs, so that each process can choose its release.
 _SLOW_IMPORTS = (
     "pytest",
     "kvrail.transfer.engine",
@@ -26,6 +26,12 @@ _SLOW_IMPORTS = (
     "kvrail.transfer.transports.tcp",
     "kvrail.transfer.transports.cuda_ipc",
     "kvrail.cli.main",
+    "kvrail.preflight.link",
+    "unittest.mock",
+    "numpy.random",
+    "encodings.idna",
+    "typer.testing",
+    "tests.rdma.sides",
 )
 _NOBODY = 65_534
 
@@ -173,8 +179,10 @@ def serve():
     reader, writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    faulthandler.enable()
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
+    importlib.import_module("kvrail.rdma.verbs").load()
     agent = Agent()
     try:
         while True:

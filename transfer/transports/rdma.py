@@ -109,7 +109,7 @@ class RdmaTransport(Transport):
             ask=lambda join: wire.unpack(remote.call(wire.pack(join)), Joined),
             probes=(Work(small, *scratches), Work(full, *scratches)),
         )
-        return _RdmaLink(self, Stripe(self.ports, card.ports, target), theirs)
+        return RdmaLink(self, Stripe(self.ports, card.ports, target), theirs)
 
     def open_session(self) -> Session:
         return _RdmaSession(Responder(self.ports, self.context.settings))
@@ -149,29 +149,43 @@ class RdmaTransport(Transport):
         return _Pool(self._storages.map, KeyMap(self._local_keys, nics))
 
 
-class _RdmaLink(Link):
+class RdmaLink(Link):
     def __init__(self, transport: RdmaTransport, stripe: Stripe, theirs: _Pool) -> None:
         self._transport, self._stripe, self._theirs = transport, stripe, theirs
 
     def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        transport, ours = self._transport, self._transport.pool
-        self._theirs.bounds.resolve(pieces.source, pieces.length)
-        ours.bounds.resolve(pieces.destination, pieces.length)
+        ours = self._checked_pool(pieces)
         moved: Counter[str] = Counter()
         covering = Covering.of(pieces)
         if covering and self._read_covering(covering, ours, deadline, moved):
             pieces = covering.rest
         if pieces.size:
-            moved.update(self._stripe.read(pieces, self._theirs.keys, ours.keys, deadline))
-            if transport.needs_flush:
-                gpudirect.flush_writes(transport.context.device)
+            moved.update(self._read_directly(pieces, ours, deadline))
         return moved
+
+    def read_over(self, rail: str, pieces: Pieces, deadline: float) -> Mapping[str, int]:
+        """Like `read`, over the one rail of that name, in order to test it."""
+        return self._read_directly(pieces, self._checked_pool(pieces), deadline, rail)
 
     def rails(self) -> list[dict[str, Any]]:
         return self._stripe.snapshot()
 
     def close(self) -> None:
         self._stripe.close()
+
+    def _checked_pool(self, pieces: Pieces) -> _Pool:
+        ours = self._transport.pool
+        self._theirs.bounds.resolve(pieces.source, pieces.length)
+        ours.bounds.resolve(pieces.destination, pieces.length)
+        return ours
+
+    def _read_directly(
+        self, pieces: Pieces, ours: _Pool, deadline: float, only: str | None = None
+    ) -> Mapping[str, int]:
+        moved = self._stripe.read(pieces, self._theirs.keys, ours.keys, deadline, only=only)
+        if self._transport.needs_flush:
+            gpudirect.flush_writes(self._transport.context.device)
+        return moved
 
     def _read_covering(
         self, covering: Covering, ours: _Pool, deadline: float, moved: Counter[str]

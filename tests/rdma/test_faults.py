@@ -1,0 +1,127 @@
+"""Faults between two nodes. Each must end in the right bytes or the right code.
+
+The `connected` fixture then checks that the kernel lists nothing of ours.
+"""
+
+import time
+
+import pytest
+
+from kvrail.core.errors import FabricError, PeerRestarted, TransferTimeout
+from kvrail.core.faults import PortDown, RailUnreachable, RemoteAccessDenied
+from tests.rdma.sides import Side
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
+
+
+def set_links(node, state, rails):
+    node.shell("; ".join(f"ip link set {rail.interface} {state}" for rail in rails))
+
+
+@pytest.mark.parametrize(("end", "code"), [(0, "rail_unreachable"), (1, "port_down")])
+def test_a_read_outlives_a_rail_which_is_taken_back(nodes, connected, end, code):
+    _, reader = connected()
+    node = nodes[end]
+    reader.begin_read()
+    set_links(node, "down", node.rails[-1:])
+    assert reader.finish_read().transport == "rdma"
+
+    *others, lost = reader.rails()
+    assert all(rail["state"] == "up" for rail in others)
+    assert (lost["fault"]["code"], lost["failures"]) == (code, 1)
+    warning = reader.logged("WARNING")
+    assert f"[kvrail:{code}] a read ended with IBV_WC_" in warning
+    # Soft-RoCE gives no first error for its own port.
+    assert "FLUSH" not in warning or code == "port_down"
+    assert all(word in warning for word in (lost["local_gid"], lost["remote_gid"], "remote_mtu"))
+    assert lost["name"] not in reader.read(64).rails
+
+    set_links(node, "up", node.rails[-1:])
+    assert eventually(lambda: lost["name"] in reader.read(32).rails, 120)
+    assert reader.rails()[-1]["fault"] is None
+
+
+def test_a_rail_that_is_dead_from_the_start_is_named_and_later_used(nodes, connected):
+    server, reader = connected()
+    set_links(nodes[0], "down", nodes[0].rails[-1:])
+    reader.reconnect(server.address())
+    dead = reader.rails()[-1]
+    assert dead["fault"]["code"] in ("rail_unreachable", "port_down")
+    assert dead["name"] in reader.logged("WARNING")
+    assert dead["name"] not in reader.read(32).rails
+
+    set_links(nodes[0], "up", nodes[0].rails[-1:])
+    assert eventually(lambda: dead["name"] in reader.read(32).rails, 120)
+
+
+def test_when_all_rails_die_a_forced_read_is_fenced_and_fails(nodes, connected):
+    _, reader = connected()
+    reader.begin_read()
+    set_links(nodes[0], "down", nodes[0].rails)
+    with pytest.raises(RailUnreachable, match="IBV_WC_RETRY_EXC_ERR"):
+        reader.finish_read()
+    assert "qp" not in reader.kernel_objects()
+
+    set_links(nodes[1], "down", nodes[1].rails)
+    with pytest.raises(PortDown):
+        reader.read(1)
+
+
+def test_when_all_rails_die_auto_goes_on_over_tcp_loudly(nodes, connected):
+    _, reader = connected(transport="auto")
+    reader.begin_read()
+    set_links(nodes[0], "down", nodes[0].rails)
+    assert reader.finish_read().transport == "tcp"
+    assert "over tcp" in reader.logged("WARNING")
+    assert reader.status()["counters"]["fallbacks/rdma/rail_unreachable"] == 1
+
+
+def test_a_killed_peer_fails_the_read_and_its_successor_is_not_mistaken_for_it(nodes, connected):
+    server, reader = connected(server={"port": 7471})
+    address = server.address()
+    reader.begin_read()
+    server.kill()
+    with pytest.raises(FabricError) as failure:
+        reader.finish_read()
+    assert failure.value.code in ("rail_unreachable", "remote_access_denied")
+    assert server.kernel_objects() == {}
+
+    nodes[0].start(Side, nodes[0].host, 3, port=7471)
+    with pytest.raises(PeerRestarted):
+        reader.read(8)
+    reader.connect(address)
+    assert reader.read(64, peer_seed=3).transport == "rdma"
+
+
+def test_memory_withdrawn_mid_read_is_refused_by_the_peers_nic(connected):
+    server, reader = connected()
+    reader.begin_read()
+    server.withdraw_regions()
+    with pytest.raises(RemoteAccessDenied, match="IBV_WC_REM_ACCESS_ERR"):
+        reader.finish_read()
+
+
+def test_nothing_is_written_after_a_timeout(connected):
+    _, reader = connected(reader={"read_timeout_seconds": 2}, blocks=512)
+    reader.begin_read()
+    time.sleep(2)
+    with pytest.raises(TransferTimeout, match="had not arrived"):
+        reader.finish_read()
+    assert reader.stays_untouched(1)
+
+
+def test_a_path_that_drops_full_packets_is_named(nodes, connected, request):
+    if request.config.getoption("--rdma-hosts"):
+        pytest.skip("a real NIC's packets do not pass through tc")
+    qdisc = f"dev {nodes[0].rails[-1].interface} root"
+    # A token bucket drops what is larger than it is, as a switch with a small MTU would.
+    nodes[0].shell(f"tc qdisc add {qdisc} tbf rate 100mbit burst 2000 limit 1000000")
+    try:
+        _, reader = connected()
+    finally:
+        nodes[0].shell(f"tc qdisc del {qdisc}")
+    assert [rail["fault"] and rail["fault"]["code"] for rail in reader.rails()] == [
+        None,
+        "path_mtu",
+    ]
