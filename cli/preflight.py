@@ -25,8 +25,8 @@ def preflight(
     require: Annotated[
         Requirement | None, typer.Option(help="Fail unless this transport works.")
     ] = None,
-    kv_transfer_config: Annotated[
-        str, typer.Option(metavar="JSON", help="As given to vLLM, or only its extra config.")
+    settings: Annotated[
+        str, typer.Option(metavar="JSON", help="vLLM's kv-transfer-config, or its extra config.")
     ] = "{}",
     html: HtmlOption = None,
     save: Annotated[
@@ -48,7 +48,7 @@ def preflight(
 
     with reporting_errors(as_json):
         machine = survey(
-            _settings(kv_transfer_config),
+            _settings(settings),
             kv_cache_bytes=None if kv_cache_size is None else parse_size(kv_cache_size),
             require_rdma=require is Requirement.rdma,
             sysfs_root=sysfs_root,
@@ -60,15 +60,15 @@ def preflight(
 
 
 def _settings(text: str) -> Settings:
-    remedy = """Quote it as for vLLM: --kv-transfer-config '{"rdma_devices": ["mlx5_0"]}'."""
+    remedy = """Quote it like this: --settings '{"rdma_devices": ["mlx5_0"]}'."""
     try:
         config = json.loads(text)
     except ValueError as error:
-        raise InvalidInput(f"--kv-transfer-config is not JSON: {error}", remedy=remedy) from error
+        raise InvalidInput(f"--settings is not JSON: {error}", remedy=remedy) from error
     if isinstance(config, dict) and any(key.startswith("kv_") for key in config):
         # Another connector's settings mean nothing here, but its node is still worth checking.
         ours = config.get("kv_connector", "KVRailConnector") == "KVRailConnector"
         config = config.get("kv_connector_extra_config", {}) if ours else {}
     if not isinstance(config, dict):
-        raise InvalidInput("the settings in --kv-transfer-config are no object", remedy=remedy)
+        raise InvalidInput("--settings holds no object of settings", remedy=remedy)
     return Settings.parse(config)

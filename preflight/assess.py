@@ -123,8 +123,11 @@ def _transport(machine: Machine, *, rdma_works: bool) -> str | None:
 
 def _gpu_summary(choice: Choice, gpu: SeenGpu) -> GpuSummary:
     ports = choice.rails.get(gpu.name)
-    rails = None if ports is None else {choice.label(port): gpu.path_to(port) for port in ports}
-    return GpuSummary(gpu.best_path, gpu.nearest_nics, rails)
+    return GpuSummary(
+        gpu.best_path,
+        gpu.nearest_nics,
+        None if ports is None else {choice.label(port): gpu.path_to(port) for port in ports},
+    )
 
 
 def _port_summary(machine: Machine, port: SeenPort) -> PortSummary:

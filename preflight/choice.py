@@ -74,9 +74,8 @@ class Choice:
         # Hidden GPUs take their share too, as their own engines would.
         gpus = [gpu for gpu in machine.gpus if gpu.paths is not None]
         ports = self.usable if machine.host else self._ports_of_matrix(gpus)
-        paths = {gpu.index: {port.name: gpu.path_to(port) for port in ports} for gpu in gpus}
-        plan = cast(dict[int, list[SeenPort]], plan_rails(paths, ports))
-        return {gpu.name: plan[gpu.index] for gpu in gpus if gpu.visible}
+        plan = plan_rails({g.index: {p.name: g.path_to(p) for p in ports} for g in gpus}, ports)
+        return {gpu.name: cast(list[SeenPort], plan[gpu.index]) for gpu in gpus if gpu.visible}
 
     def _ports_of_matrix(self, gpus: list[SeenGpu]) -> list[SeenPort]:
         nics = dict.fromkeys(nic for gpu in gpus for nic in gpu.paths or {})

@@ -77,7 +77,10 @@ def from_chain(chain: Chain) -> Failure | None:
     # `raise ... from` names the cause. An exception that was merely being handled may be harmless.
     while index and links[index].caused_by_previous:
         index -= 1
-    root = links[index]
+    root, in_connector = links[index], any(map(involves_connector, links))
+    # vLLM prints what it catches while it looks for optional modules, even in collect_env.
+    probing = any(frame.endswith(":_has_module") for frame in links[-1].frames[:1])
+    harmless = (chain.aside or probing) and diagnosis is UNCLASSIFIED and not in_connector
     return Failure(
         root.line,
         chain.process,
@@ -85,14 +88,14 @@ def from_chain(chain: Chain) -> Failure | None:
         root.message,
         diagnosis,
         fatal=chain.fatal,
-        warned=chain.level == "warning",
+        warned=chain.level == "warning" or harmless,
         aftermath=_is_aftermath(root),
-        in_connector=any(map(involves_connector, links)),
+        in_connector=in_connector,
     )
 
 
 def _best_diagnosis(links: list[Raised], chain: Chain) -> tuple[int, Diagnosis]:
-    uncaught = chain.fatal or chain.level is None
+    uncaught = chain.fatal or (chain.level is None and not chain.aside)
     found = [
         (index, diagnosis)
         for index, link in enumerate(links)

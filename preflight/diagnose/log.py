@@ -1,7 +1,9 @@
 """Finds the root cause in a server's log, in one pass and bounded memory."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import filterfalse
 
 import msgspec
 
@@ -15,6 +17,7 @@ from .tracebacks import Chain, Tracebacks
 _MAX_KINDS = 100
 _MAX_OTHER_FINDINGS = 8
 
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 _STARTED = "Application startup complete"
 _SERVED = re.compile(r'"POST /\S* HTTP/[\d.]+" [24]\d\d')
 _DYING = re.compile(
@@ -38,6 +41,7 @@ class LogReader:
 
     def __init__(self) -> None:
         self.recognised = False
+        self.last_info_line = 0
         self._tracebacks = Tracebacks(self._add_chain)
         self._recent: dict[_Kind, Failure] = {}
         self._outlived: dict[_Kind, Failure] = {}
@@ -54,6 +58,7 @@ class LogReader:
     def feed(self, record: Record) -> None:
         self.recognised |= record.level is not None or "pid=" in record.process
         if record.level == "info":
+            self.last_info_line = record.line
             self._note_progress(record.text)
         elif self._tracebacks.feed(record):
             self.recognised = True
@@ -61,6 +66,8 @@ class LogReader:
             self._tracebacks.expect_fatal(record)
             self._add(from_message(record, death=True))
             self._died = True
+        elif record.text.startswith(("Exception in thread", "Exception ignored")):
+            self._tracebacks.expect_aside(record)
         else:
             death = record.level != "warning" and bool(_DEAD.search(record.text))
             self._add(from_message(record, death=death))
@@ -70,8 +77,8 @@ class LogReader:
 
     def conclude(self) -> tuple[RootCause | None, list[Finding]]:
         cut_off = self._tracebacks.close()
-        recent = sorted(self._recent.values(), key=lambda failure: failure.line)
-        every = sorted([*recent, *self._outlived.values()], key=lambda failure: failure.line)
+        recent = self._in_order(self._recent.values())
+        every = self._in_order([*recent, *self._outlived.values()])
         cause = _explain(_culprit(recent, every, self._died), recent if self._died else every)
         findings = [_finding(cause, "error")] if cause else []
         said = {cause.diagnosis.code} if cause else set()
@@ -79,12 +86,21 @@ class LogReader:
             noise = failure.aftermath or (failure.warned and not failure.known)
             if not noise and failure.diagnosis.code not in said:
                 said.add(failure.diagnosis.code)
-                findings.append(_finding(failure, "warning"))
+                findings.append(_finding(failure, "warning" if failure.known else "info"))
         del findings[1 + _MAX_OTHER_FINDINGS :]
         if cut_off and (cause is None or cause.aftermath):
             message = "the log ends inside a traceback, before the exception"
             findings.append(finding("incomplete_input", "warning", "log", message))
         return cause and _root_cause(cause), findings
+
+    def _in_order(self, failures: Iterable[Failure]) -> list[Failure]:
+        """Without the tracebacks that vLLM prints for optional modules before it carries on."""
+
+        def optional(failure: Failure) -> bool:
+            carried_on = not failure.fatal and failure.line < self.last_info_line
+            return carried_on and not failure.known and failure.exception in _IMPORT_ERRORS
+
+        return sorted(filterfalse(optional, failures), key=lambda failure: failure.line)
 
     def _note_progress(self, text: str) -> None:
         if not self.matters(text):

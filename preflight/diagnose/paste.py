@@ -31,7 +31,9 @@ def diagnose(stream: BinaryIO) -> tuple[Machine, Report]:
     readers = _Readers()
     log, snapshots = readers.log, readers.snapshots
     for number, line in numbered_lines(stream):
-        if not (log.recognised and _ROUTINE.match(line)) or log.matters(line) or snapshots.reading:
+        if log.recognised and _ROUTINE.match(line) and not (log.matters(line) or snapshots.reading):
+            log.last_info_line = number
+        else:
             readers.feed(number, line)
     return readers.conclude()
 

@@ -248,7 +248,7 @@ _KVRAIL_CLASSES: tuple[tuple[type[errors.KVRailError], CauseClass], ...] = (
     (errors.ConfigError, "configuration"),
 )
 
-_CONNECTOR = re.compile(r"kv_connector|kv_transfer|kv_xfer|nixl|mooncake|mori|kvrail", re.I)
+_CONNECTOR = re.compile(r"kv_connector|kv_transfer|kv_xfer|nixl|mooncake|\bmori|kvrail", re.I)
 _REGISTERING = re.compile(r":(?:batch_)?register_(?:memory|local_tensor|torch_tensor)$")
 _SHAKING_HANDS = re.compile(r":(?:\w*_handshake|add_remote_agent)$")
 _HANDLING_A_REQUEST = re.compile(
@@ -305,7 +305,9 @@ def _own_error(code: str, message: str) -> Diagnosis:
     printed = message.partition(" Remedy: ")[2]
     # A later release's code is unknown here, but its message still brings a remedy.
     error = errors.ERRORS_BY_CODE.get(code, errors.KVRailError)
-    classes = (name for category, name in _KVRAIL_CLASSES if issubclass(error, category))
     # Anyone can write a log, so a command in it is not passed off as kvrail's advice.
     remedy = error.remedy if error.remedy.startswith(printed) else f"The log says: {printed}"
-    return Diagnosis(next(classes, "unclassified"), code, remedy)
+    for category, cause_class in _KVRAIL_CLASSES:
+        if issubclass(error, category):
+            return Diagnosis(cause_class, code, remedy)
+    return Diagnosis("unclassified", code, remedy)

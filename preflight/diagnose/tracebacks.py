@@ -15,6 +15,8 @@ _MAX_FRAMES = 40
 _MAX_TAIL_LINES = 12
 
 _FRAME = re.compile(r'File "?(?P<file>[^",]{1,400})"?, line \d+(?:, in (?P<function>\S{1,100}))?')
+# An environment may be named after a connector, which says nothing of the code in it.
+_INSTALLATION = re.compile(r"^.*/(?:\w+-packages/|(?=vllm/)|python[\d.]+/)")
 _RAISED = re.compile(r"(?P<name>[A-Za-z_][\w.]{0,200})(?:\([\w.]+\))?(?::\s*(?P<message>.*))?$")
 _PLAINLY_AN_EXCEPTION = re.compile(r"(?:\w(?:Error|Exception)|^Exception|Interrupt|SystemExit)$")
 _CLASS_NAME = re.compile(r"(?:^|\.)_?[A-Z]\w*[a-z]\w*$|^\w+\.\w*(?:error|timeout)$")
@@ -43,6 +45,8 @@ class Chain:
     process: str
     level: Level | None
     fatal: bool
+    aside: bool
+    """It ended only a thread or a finalizer."""
     links: list[Raised] = field(default_factory=list)
 
 
@@ -55,6 +59,7 @@ class _Writer:
     in_traceback: bool = False
     joint: str | None = None
     dying: bool = False
+    aside: bool = False
 
 
 class Tracebacks:
@@ -81,7 +86,8 @@ class Tracebacks:
             writer = self._writer(record)
             if not writer.in_traceback:
                 self._begin(writer)
-            writer.frames.append(f"{frame['file']}:{frame['function'] or ''}")
+            file = _INSTALLATION.sub("", frame["file"])
+            writer.frames.append(f"{file}:{frame['function'] or ''}")
             return True
         if text.startswith(("The above exception was the direct", "During handling of the above")):
             self._writer(record).joint = "cause" if text.startswith("The") else "context"
@@ -104,6 +110,11 @@ class Tracebacks:
         writer = self._writer(record)
         self._release(writer)
         writer.dying = True
+
+    def expect_aside(self, record: Record) -> None:
+        writer = self._writer(record)
+        self._release(writer)
+        writer.aside = True
 
     def flush(self) -> None:
         """Hand over the chains that are complete. One that is still being printed stays."""
@@ -136,11 +147,12 @@ class Tracebacks:
         if writer.joint is None:
             self._release(writer)
         if writer.chain is None:
-            writer.chain = Chain(record.process, record.level, fatal=writer.dying)
+            writer.chain = Chain(record.process, record.level, writer.dying, writer.aside)
         raised = Raised(record.line, name, message, tuple(writer.frames), writer.joint == "cause")
         writer.chain.links[_MAX_CHAIN - 1 :] = [raised]
         writer.frames.clear()
-        writer.in_traceback, writer.joint, writer.dying = False, None, False
+        writer.in_traceback = writer.dying = writer.aside = False
+        writer.joint = None
         self._wrapping, self.holds_a_chain = raised, True
 
     def _release(self, writer: _Writer) -> None:

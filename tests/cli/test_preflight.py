@@ -46,16 +46,16 @@ def test_diagnose_reads_what_was_saved(preflight, tmp_path):
     ],
 )
 def test_settings_are_taken_as_vllm_takes_them(preflight, config, status):
-    assert preflight("--kv-transfer-config", json.dumps(config)).exit_code == status
+    assert preflight("--settings", json.dumps(config)).exit_code == status
 
 
 @pytest.mark.parametrize(
     ("option", "value", "reason"),
     [
         ("--kv-cache-size", "lots", "not the size of a cache"),
-        ("--kv-transfer-config", "{a: 1}", "not JSON"),
-        ("--kv-transfer-config", "[]", "no object"),
-        ("--kv-transfer-config", '{"rdma_device": []}', "Did you mean 'rdma_devices'"),
+        ("--settings", "{a: 1}", "not JSON"),
+        ("--settings", "[]", "no object"),
+        ("--settings", '{"rdma_device": []}', "Did you mean 'rdma_devices'"),
         ("--save", "/no/such/directory/node.json", "cannot write"),
         ("--sysfs-root", "/no/such/directory", "not a sysfs tree"),
         ("--require", "carrier-pigeon", "rdma"),

@@ -34,7 +34,7 @@ def test_host_memory_is_read_back_without_vllm(tmp_path):
     (tmp_path / "vllm.py").write_text("raise SystemExit('preflight imported vLLM')")
 
     status, report = run_script(
-        *("--kv-transfer-config", '{"transport": "tcp"}', "--save", tmp_path / "node.json"),
+        *("--settings", '{"transport": "tcp"}', "--save", tmp_path / "node.json"),
         CUDA_VISIBLE_DEVICES="",
         PYTHONPATH=str(tmp_path),
     )

@@ -250,6 +250,12 @@ def test_one_request_that_kills_the_engine_is_named():
     assert (cause.cause_class, cause.exception) == ("request_killed_engine", "KeyError")
 
 
+def test_an_environment_named_after_a_connector_does_not_blame_it():
+    place = "/opt/nixl-env/lib/python3.12/site-packages/vllm/v1/core/sched.py:request_finished"
+
+    assert cause_of(logs.death("KeyError: 7", place)).cause_class == "unclassified"
+
+
 def test_an_unknown_exception_is_quoted():
     cause = cause_of(logs.failed_start("pkg.errors.Gremlin: the flux is <b>off</b>"))
 
@@ -267,6 +273,21 @@ def test_a_healthy_log_has_no_root_cause():
     for status in ("200 OK", "400 Bad Request"):
         answered = SERVING[1].replace("200 OK", status)
         assert cause_of(STARTING, SERVING, survived, [answered], stopped) is None
+
+
+def test_the_harmless_tracebacks_of_a_start_are_no_cause():
+    optional = logs.traceback("ModuleNotFoundError: No module named 'torchcodec'")
+    telemetry = ["Exception in thread Thread-1:", *logs.traceback("PermissionError: /.config")]
+
+    assert said(diagnosed(logs.text(optional, STARTING, telemetry))) == []
+    assert cause_of(optional, STARTING, logs.traceback("OSError: full")).exception == "OSError"
+    assert cause_of(STARTING, optional).exception == "ModuleNotFoundError"
+
+
+def test_a_connectors_thread_that_dies_is_a_cause():
+    listener = logs.traceback("zmq.error.ZMQError: Address already in use", "nixl/a.py:listen")
+
+    assert cause_of(["Exception in thread listener:"], listener, STARTING).code == "cannot_listen"
 
 
 def test_an_error_that_the_server_outlived_does_not_explain_its_death():

@@ -248,6 +248,13 @@ def test_collect_env_gives_the_topology_and_the_allocator():
     assert said(report) == [("error", "memory_remappable", "PYTORCH_CUDA_ALLOC_CONF")]
 
 
+def test_the_traceback_above_collect_env_is_no_root_cause():
+    probe = 'File "vllm/utils/import_utils.py", line 413, in _has_module'
+    text = f"Traceback (most recent call last):\n  {probe}\nModuleNotFoundError: torchcodec\n"
+
+    assert said(diagnosed(text + COLLECT_ENV.format(TOPOLOGY.printed(), False))) == []
+
+
 def test_collect_env_without_a_topology_asks_for_one():
     report = diagnosed(COLLECT_ENV.format("Could not collect", False))
 
