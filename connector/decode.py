@@ -140,10 +140,12 @@ class DecodeSide:
             return self._claims.join(ticket, request_id) if useful else None
         digest = requests.digest(request)
         if early:
-            if Family.of(request_id, randomized=self._profile.randomized_ids).position:
+            family = Family.of(request_id, randomized=self._profile.randomized_ids)
+            if family.position:
                 return self._prefill_here(request_id, "other_prompt")
             lease = requests.lease_id(self._secret, _header(params), digest)
-            ticket = replace(ticket, lease=lease, digest=digest)
+            serial = requests.lease_id(self._secret, family.parent, b"")[:8]
+            ticket = replace(ticket, lease=lease, digest=digest, serial=serial)
         elif ticket.digest != digest:
             return self._prefill_here(request_id, "other_prompt")
         elif not ticket.tokens:

@@ -81,7 +81,8 @@ class PrefillSide:
             owns_lease = tokens > 0 and table.announce(lease, request.request_id, tokens, now)
             if not tokens:
                 table.decline(lease, now)
-        ticket = replace(self._blank, lease=lease, tokens=tokens, digest=digest)
+        serial = requests.lease_id(self._secret, own_name, b"")[:8]
+        ticket = replace(self._blank, lease=lease, tokens=tokens, digest=digest, serial=serial)
         self._hand_offs[request.request_id] = _HandOff(request, ticket, family.header, owns_lease)
 
     def involves(self, scheduled: Mapping[str, int]) -> bool:
@@ -116,11 +117,13 @@ class PrefillSide:
         if not (hand_off := self._hand_offs.pop(request_id, None)):
             return False, None
         self._running.pop(request_id, None)
-        ticket, pinned = hand_off.ticket, False
-        if hand_off.owns_lease:
-            pinned = self._seal(hand_off, block_ids, succeeded)
-            ticket = ticket if pinned else replace(ticket, tokens=0)
-        return pinned, self._params(ticket, hand_off.header) if succeeded else None
+        pinned = hand_off.owns_lease and self._seal(hand_off, block_ids, succeeded)
+        if not succeeded:
+            return False, None
+        ticket = hand_off.ticket
+        if not (pinned or self._is_held(ticket.lease)):
+            ticket = replace(ticket, tokens=0)
+        return pinned, self._params(ticket, hand_off.header)
 
     def take_frees(self) -> list[str]:
         """The requests whose leases have ended. Every worker must report each as sent."""
@@ -176,8 +179,6 @@ class PrefillSide:
             computed = request.num_computed_tokens - request.num_in_flight_tokens
             if not succeeded or not computed == request.num_computed_tokens == ticket.tokens:
                 table.cancel(ticket.lease, now)
-                if succeeded:
-                    table.decline(ticket.lease, now)
                 return False
             blocks = [
                 requests.live_blocks(ids, group, range(ticket.tokens))
@@ -188,6 +189,14 @@ class PrefillSide:
         self._pinned[request.request_id] = count = sum(len(group.ids) for group in blocks)
         self.pinned_blocks += count
         return True
+
+    def _is_held(self, lease: bytes) -> bool:
+        """By a sibling, or an earlier request with the same id. If not, decoders prefill."""
+        with self._issuer.changing() as (table, now):
+            if table.live(lease, now):
+                return True
+            table.decline(lease, now)
+            return False
 
     def _params(self, ticket: Ticket, header: str) -> dict[str, Any]:
         params = {"do_remote_prefill": True, TICKET_KEY: ticket.seal(self._secret)}

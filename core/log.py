@@ -8,6 +8,8 @@ from collections.abc import Callable
 # vLLM configures only its own logger tree. Without vLLM, records propagate to the root as usual.
 logger = logging.getLogger("vllm.kvrail")
 
+_MAX_LINE_CHARACTERS = 8000
+
 
 class Throttle:
     """Lets a burst of messages of each kind through, then one for each interval."""
@@ -29,7 +31,16 @@ class Throttle:
                 return
             self._kinds[kind] = (credit - 1, now, 0)
         suffix = f" ({withheld} more like this were not logged)" if withheld else ""
-        logger.log(level, "%s%s", printable(message), suffix, exc_info=cause, stacklevel=2)
+        text = printable(brief(message, _MAX_LINE_CHARACTERS))
+        logger.log(level, "%s%s", text, suffix, exc_info=cause, stacklevel=2)
+
+
+def brief(text: str, limit: int = 200) -> str:
+    """Cut the middle out of a long text. A client picks its request id, and so its length."""
+    if len(text) <= limit:
+        return text
+    kept = (limit - 3) // 2
+    return f"{text[:kept]}...{text[-kept:]}"
 
 
 def printable(text: str) -> str:

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from typing import Any
 
 from .errors import KVRailError
+from .log import brief
 
 Key = tuple[str, ...]
 """A counter's name, then its label values."""
@@ -35,7 +36,7 @@ class Tally:
 
     def note_failure(self, error: KVRailError, request_id: str) -> None:
         self.add("failures", error.code)
-        entry = {"time": time.time(), "request_id": request_id, "code": error.code}
+        entry = {"time": time.time(), "request_id": brief(request_id), "code": error.code}
         with self._lock:
             self._failures.append({**entry, "message": error.summary, "remedy": error.remedy})
 

@@ -23,6 +23,7 @@ _WATCH_SECONDS = 1.0
 _RELEASES_REMEMBERED = 16_384
 
 _Hold = tuple[bytes, bytes]
+_Key = tuple[Address, bytes, bytes]
 
 
 @dataclass
@@ -47,8 +48,8 @@ class ClaimTable:
         new_holder: Callable[[], bytes] = lambda: secrets.token_bytes(8),
     ) -> None:
         self._max_wait, self._new_holder = max_wait_seconds, new_holder
-        self.claims: dict[tuple[Address, bytes], Claim] = {}
-        self._released: OrderedDict[tuple[Address, bytes], None] = OrderedDict()
+        self.claims: dict[_Key, Claim] = {}
+        self._released: OrderedDict[_Key, None] = OrderedDict()
         self._to_release: list[Claim] = []
 
     def join(self, ticket: Ticket, request_id: str, *, waiting: bool = False) -> Claim | None:
@@ -73,9 +74,9 @@ class ClaimTable:
                 self._released.popitem(last=False)
 
     def hear(self, issuer: Address, news: Standings, now: float) -> None:
-        for standing in news.leases:
-            claim = self.claims.get((issuer, standing.lease))
-            if not (claim and claim.waiting):
+        standings = {standing.lease: standing for standing in news.leases}
+        for claim in self._waiting_for(issuer):
+            if not (standing := standings.get(claim.ticket.lease)):
                 continue
             if standing.stage == "queued":
                 claim.last_seen = now
@@ -83,13 +84,13 @@ class ClaimTable:
                 endpoint = Endpoint(issuer, news.incarnation)
                 claim.ticket = replace(claim.ticket, issuer=endpoint, tokens=standing.tokens)
                 claim.waiting = False
-            elif standing.stage == "ended":
+            # Before the prefill was seen, that may be the end of an earlier one with the same id.
+            elif standing.stage == "ended" and claim.last_seen is not None:
                 _give_up(claim, LeaseGone("the prefill was aborted, or its lease has ended"))
 
     def ask_again(self, issuer: Address) -> None:
-        for claim in self.claims.values():
-            if claim.waiting and claim.ticket.issuer.address == issuer:
-                claim.renew_at = -math.inf
+        for claim in self._waiting_for(issuer):
+            claim.renew_at = -math.inf
 
     def due(self, now: float) -> list[tuple[Address, Message]]:
         """The messages to send now. Losing one costs time or a request, never correctness."""
@@ -111,6 +112,9 @@ class ClaimTable:
             return -math.inf
         return min((claim.renew_at for claim in self.claims.values()), default=math.inf)
 
+    def _waiting_for(self, issuer: Address) -> list[Claim]:
+        return [c for c in self.claims.values() if c.waiting and c.ticket.issuer.address == issuer]
+
     def _check_patience(self, claim: Claim, now: float) -> None:
         if claim.waiting_since is None:
             claim.waiting_since = now
@@ -123,8 +127,8 @@ class ClaimTable:
             _give_up(claim, PrefillMissing(f"the prefill engine {what}"))
 
 
-def _key(ticket: Ticket) -> tuple[Address, bytes]:
-    return ticket.issuer.address, ticket.lease
+def _key(ticket: Ticket) -> _Key:
+    return ticket.issuer.address, ticket.lease, ticket.serial
 
 
 def _give_up(claim: Claim, error: KVRailError) -> None:

@@ -58,6 +58,8 @@ class ControlClient:
         self._socket.reconnect_ivl = -1
         # A frozen peer should time out as unreachable before it looks like a refused key.
         self._socket.handshake_ivl = int(2_000 * timeout)
+        # Left to itself the kernel backs off for minutes, long after a partition has healed.
+        self._socket.connect_timeout = self._socket.tcp_maxrt = math.ceil(2_000 * timeout)
         self._events = self._socket.get_monitor_socket(_EVENTS)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..core.log import brief
 from ..core.settings import Settings
 from .leases import Lease, LeaseTable
 from .messages import (
@@ -60,7 +61,7 @@ class Issuer:
             now = self._clock()
             return [
                 {
-                    "request_id": lease.request_id,
+                    "request_id": brief(lease.request_id),
                     "tokens": lease.tokens,
                     "blocks": sum(len(blocks.ids) for blocks in lease.blocks),
                     "holders": len(lease.holders),

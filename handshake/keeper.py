@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ..core.address import Address
-from ..core.log import Throttle
+from ..core.log import Throttle, brief
 from ..core.settings import Settings
 from .claims import Claim, ClaimTable
 from .client import Bell, ControlClient
@@ -44,7 +44,11 @@ class ClaimKeeper:
     def status(self) -> list[dict[str, Any]]:
         with self._lock:
             return [
-                {"peer": str(claim.ticket.issuer.address), "request_ids": sorted(claim.requests)}
+                {
+                    "peer": str(claim.ticket.issuer.address),
+                    "request_ids": sorted(map(brief, claim.requests)),
+                    "waiting": claim.waiting,
+                }
                 for claim in self._table.claims.values()
             ]
 

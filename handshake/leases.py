@@ -110,7 +110,8 @@ class LeaseTable:
 
     def cancel(self, lease_id: bytes, now: float) -> Lease:
         """Only `collect` may do this to a lease that pins blocks."""
-        self._note(lease_id, "ended", now)
+        if self._note_on(lease_id, now) != "declined":
+            self._note(lease_id, "ended", now)
         return self.leases.pop(lease_id)
 
     def collect(self, now: float) -> list[Lease]:
@@ -132,7 +133,7 @@ class LeaseTable:
     def standing(self, lease_id: bytes, now: float) -> Standing:
         if lease := self.live(lease_id, now):
             return Standing(lease_id, "started" if lease.started else "queued", lease.tokens)
-        note = "ended" if lease_id in self.leases else self._note_on(lease_id, now)
+        note = self._note_on(lease_id, now) or ("ended" if lease_id in self.leases else None)
         if note == "declined":
             return Standing(lease_id, "started", 0)
         return Standing(lease_id, "ended" if note == "ended" else "unknown")

@@ -15,6 +15,7 @@ from ..core import wire
 from ..core.address import Address
 from ..core.errors import ERRORS_BY_CODE, BadMessage, KVRailError, PeerError
 from ..core.geometry import BlockList, Geometry
+from ..core.log import brief, printable
 
 VERSION = 1
 
@@ -46,7 +47,9 @@ class Refusal(Message, frozen=True):
 
     @classmethod
     def of(cls, error: KVRailError) -> Self:
-        return cls(error.code, error.message, error.remedy, error.context)
+        """Escaped and cut, so that it can always be packed."""
+        context = {key: printable(brief(value)) for key, value in error.context.items()}
+        return cls(error.code, printable(brief(error.message, 4000)), error.remedy, context)
 
     def as_error(self, peer: Address) -> KVRailError:
         error = ERRORS_BY_CODE.get(self.code, PeerError)(self.message, remedy=self.remedy)
@@ -191,7 +194,12 @@ Answer = (
 
 
 def encode(number: int, message: Message) -> bytes:
-    return _HEADER.pack(VERSION, number) + wire.pack(message)
+    frame = _HEADER.pack(VERSION, number) + wire.pack(message)
+    if len(frame) > MAX_FRAME_BYTES:
+        # The other end would hang up without a word.
+        what = f"a {type(message).__name__} of {len(frame)} bytes"
+        raise BadMessage(f"{what} is over the limit of {MAX_FRAME_BYTES}")
+    return frame
 
 
 def number_of(frame: bytes) -> int:

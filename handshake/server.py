@@ -17,6 +17,7 @@ from ..core.address import Address, Hosts
 from ..core.errors import BadMessage, CannotListen, KVRailError, as_kvrail_error
 from ..core.log import Throttle
 from . import messages
+from .gate import MAX_WAITING
 from .messages import Message, Nudge, Refusal, Stale
 from .secret import Secret
 from .sockets import KeyPair, has_input, secure_socket
@@ -44,6 +45,8 @@ class ControlServer:
         self._handlers = handlers
         self._client_key = z85.decode(KeyPair.of(secret, "client").public)
         self._callers: dict[int, Caller] = {}
+        # Connections that have not spoken yet, oldest first. Only with the secret can they speak.
+        self._strangers: dict[int, None] = {}
         self._throttle = Throttle()
         self._closing = False
         self._dismissals = self._dismissals_sent = 0
@@ -123,14 +126,22 @@ class ControlServer:
 
     def _track_connection(self) -> None:
         event = recv_monitor_message(self._events)
-        if gone := self._callers.pop(event["value"], None):
+        descriptor = event["value"]
+        self._strangers.pop(descriptor, None)
+        if gone := self._callers.pop(descriptor, None):
             self._let_go(gone)
         if event["event"] == zmq.EVENT_ACCEPTED:
-            self._callers[event["value"]] = Caller()
+            self._callers[descriptor], self._strangers[descriptor] = Caller(), None
+        if len(self._strangers) > MAX_WAITING:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            _hang_up(oldest, self.address.port)
 
     def _answer(self) -> None:
         identity, *_, frame = self._router.recv_multipart(copy=False)
-        connected = self._callers.get(int(frame.get(zmq.SRCFD)))  # pyright: ignore[reportArgumentType]
+        descriptor = int(frame.get(zmq.SRCFD))  # pyright: ignore[reportArgumentType]
+        self._strangers.pop(descriptor, None)
+        connected = self._callers.get(descriptor)
         # A client's last words can be read after its connection has gone.
         caller = connected or Caller()
         caller.identity = identity.bytes
@@ -141,13 +152,14 @@ class ControlServer:
             if not (handler := self._handlers.get(type(question))):
                 raise BadMessage(f"this endpoint does not answer {type(question).__name__}")
             answer = handler(question, caller)
+            reply = number and answer and messages.encode(number, answer)
         except Exception as error:
             if not isinstance(error, KVRailError):
                 self._throttle.log(logging.ERROR, "bug", "kvrail could not answer a peer", error)
-            answer = Refusal.of(as_kvrail_error(error))
-        if number and answer:
+            reply = number and messages.encode(number, Refusal.of(as_kvrail_error(error)))
+        if reply:
             # A ROUTER drops what a slow client has no room for, so this never waits.
-            self._router.send_multipart([caller.identity, messages.encode(number, answer)])
+            self._router.send_multipart([caller.identity, reply])
         if not connected:
             self._let_go(caller)
 
@@ -157,6 +169,17 @@ class ControlServer:
                 held.close()
             except Exception as error:
                 self._throttle.log(logging.ERROR, "close", "kvrail could not let a peer go", error)
+
+
+def _hang_up(descriptor: int, port: int) -> None:
+    """libzmq has no limit on connections, and no call to end one, but it notices a shutdown."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, copy := os.dup(descriptor))
+        connection = socket.socket(fileno=copy)
+        stack.callback(connection.detach)
+        # By now libzmq may have closed the descriptor, and its number may be another socket's.
+        if connection.getpeername() and connection.getsockname()[1:2] == (port,):
+            connection.shutdown(socket.SHUT_RDWR)
 
 
 def _bind(router: zmq.Socket, host: str, ports: Iterable[int]) -> int:

@@ -19,7 +19,7 @@ from .messages import Endpoint, Id, Seconds
 from .secret import Secret
 
 VERSION = 1
-# A ticket has about 270 characters, and 600 with the longest host name.
+# A ticket has about 260 characters, and 600 with the longest host name.
 MAX_CHARACTERS = 2048
 
 _SHAPE = re.compile(r"kvr([0-9]{1,4})\.([A-Za-z0-9_-]+)")
@@ -35,6 +35,8 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     """How many prompt tokens the lease covers. With none, there is no lease."""
     digest: bytes
     """Of all that determines the KV."""
+    serial: bytes = b""
+    """Tells hand-offs apart that share a lease id, as with overlap a repeated request does."""
 
     def seal(self, secret: Secret) -> str:
         body = secret.key_id + wire.pack(self)

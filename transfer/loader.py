@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.errors import KVRailError, as_kvrail_error
-from ..core.log import logger
+from ..core.log import brief, logger
 from ..handshake.messages import Endpoint
 from .cache import Cache
 from .loads import Load, Reading
@@ -26,20 +26,29 @@ class Outcome(NamedTuple):
 class Loader:
     """`start`, `cancel` and `take_outcomes` are for one thread, and never wait."""
 
-    def __init__(self, cache: Cache, on_outcome: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        on_outcome: Callable[[], None] = lambda: None,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        source_type: type[Source] = Source,
+    ) -> None:
         self._cache, self._on_outcome = cache, on_outcome
+        self._clock, self._source_type = clock, source_type
         self._sources: dict[Endpoint, Source] = {}
         self._jobs: dict[str, Job] = {}
         self._outcomes: deque[Outcome] = deque()
 
     def start(self, load: Load) -> None:
-        job = Job(Reading(load, self._cache.node.context.settings, time.monotonic()))
+        job = Job(Reading(load, self._cache.node.context.settings, self._clock()))
         self._jobs[load.request_id] = job
         try:
             source = self._sources.get(load.issuer)
             if not (source and source.submit(job)):
                 self._sources = {key: s for key, s in self._sources.items() if not s.ended}
-                source = self._sources[load.issuer] = Source(self._cache, load.issuer, self._finish)
+                source = self._source_type(self._cache, load.issuer, self._finish)
+                self._sources[load.issuer] = source
                 source.submit(job)
         except Exception as error:  # Out of threads or descriptors.
             self._finish(job, as_kvrail_error(error))
@@ -59,7 +68,7 @@ class Loader:
 
     def status(self) -> dict[str, Any]:
         peers = [rank for source in list(self._sources.values()) for rank in source.status()]
-        return {"peers": peers, "loads": list(self._jobs)}
+        return {"peers": peers, "loads": [brief(name) for name in list(self._jobs)]}
 
     def close(self) -> None:
         for source in self._sources.values():
@@ -75,7 +84,7 @@ class Loader:
             bug = error if error.code == KVRailError.code else None
             node.throttle.log(logging.ERROR, error.code, text, bug)
         elif not cancelled:
-            seconds = time.monotonic() - job.reading.began
+            seconds = self._clock() - job.reading.began
             node.tally.observe(job.transport, seconds)
             logger.debug("kvrail loaded %r: %d bytes in %.6f s", request_id, job.bytes, seconds)
         self._outcomes.append(Outcome(request_id, not (error or cancelled), job, error))

@@ -3,6 +3,7 @@
 A pure state machine: it does no I/O, and takes the time as an argument.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,10 +45,12 @@ class Reading:
         self._deadline = now + self._patience
         self._epoch: int | None = None
         self._read_to = load.tokens.start
+        self._reads_early = True
 
     def question(self, now: float) -> AskGrant:
         if now >= self._deadline:
             raise TransferTimeout(f"the load waited {self._patience:g} s behind other loads")
+        self._deadline = min(self._deadline, now + self._patience)
         return AskGrant(self.load.lease, self.load.holder, self._patience)
 
     def step(self, grant: Grant, asked_at: float, now: float) -> Step | None:
@@ -65,14 +68,21 @@ class Reading:
             return Step(grant, rest, wanted, min(self._deadline, valid_until), valid_until)
         if now >= self._give_up_at:
             raise PrefillMissing("the prefill did not finish within max_lease_seconds")
-        self._deadline = now + self._patience
+        # Waiting for the prefill is not waiting for a read: the next question starts the clock.
+        self._deadline = math.inf
         fresh = range(self._read_to, min(grant.tokens, wanted.stop))
-        return Step(grant, fresh, range(0), self._deadline, self._deadline) if fresh else None
+        if not (fresh and self._reads_early):
+            return None
+        return Step(grant, fresh, range(0), now + self._patience, math.inf)
+
+    def wait_for_final_grant(self) -> None:
+        """Call in place of `done` when an early read cannot be believed."""
+        self._reads_early = False
 
     def done(self, step: Step, now: float) -> bool:
         """Call when the step's read has returned. True if the load is complete and sound."""
         if not step.grant.final:
-            self._read_to, self._deadline = step.tokens.stop, now + self._patience
+            self._read_to = step.tokens.stop
             return False
         if now >= step.valid_until:
             raise LeaseGone("the read outlasted its grant, so the blocks may have been reused")

@@ -1,12 +1,21 @@
 """The thread that carries out one rank's loads from one prefill engine."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import KVRailError, PeerRestarted, WrongState, as_kvrail_error
+from ..core.errors import (
+    ChecksumMismatch,
+    KVRailError,
+    PeerRestarted,
+    PeerUnreachable,
+    TransferBroken,
+    WrongState,
+    as_kvrail_error,
+)
 from ..handshake.client import Bell, ControlClient
 from ..handshake.messages import AskGrant, AskRanks, Endpoint, Grant, Ranks
 from .cache import Cache
@@ -23,6 +32,7 @@ _MAX_BATCH = 64
 class Job:
     reading: Reading
     cancelled: bool = False
+    retried: bool = False
     transport: str = "none"
     bytes: int = 0
     pieces: int = 0
@@ -119,10 +129,28 @@ class Source:
                 continue
             try:
                 self._follow(job, grant, asked_at, peer)
+            except PeerUnreachable:
+                raise
             except Exception as error:
-                self._end(job, as_kvrail_error(error))
+                self._recover(job, grant, as_kvrail_error(error))
                 if peer.fault():
                     return
+
+    def _recover(self, job: Job, grant: Grant, error: KVRailError) -> None:
+        """End the job, unless the next grant may well put it right."""
+        if isinstance(error, ChecksumMismatch) and not grant.final:
+            # A running prefill may write the rest of a page, or lose the block to preemption.
+            job.reading.wait_for_final_grant()
+        elif isinstance(error, TransferBroken) and not job.retried:
+            # A connection that died while idle shows it only when it is used.
+            job.retried = True
+        else:
+            self._end(job, error)
+            return
+        node = self._cache.node
+        node.tally.add("retries", error.code)
+        text = f"kvrail reads again for request {job.reading.load.request_id}: {error.summary}"
+        node.throttle.log(logging.WARNING, "retry", text)
 
     def _follow(self, job: Job, grant: Grant, asked_at: float, peer: Peer) -> None:
         reading, load = job.reading, job.reading.load
