@@ -1,0 +1,195 @@
+"""A decode worker: the production loader, whose reads this judges against the source's pages."""
+
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+from kvrail.core.errors import (
+    KVRailError,
+    PeerRestarted,
+    PeerUnreachable,
+    TransferBroken,
+    TransferTimeout,
+)
+from kvrail.core.log import Throttle
+from kvrail.transfer.loader import Loader
+from tests.simulation.world import BLOCK, Process, require
+
+_STATE = "state"
+
+
+@dataclass
+class _Destination:
+    """A request's blocks on one rank."""
+
+    prompt: tuple[int, ...]
+    right: set
+    """The tokens, and perhaps the state, whose latest copy is this prompt's KV."""
+    being_written: bool = False
+
+
+class Rank(Process):
+    def __init__(self, decoder):
+        super().__init__(decoder.world)
+        self.decoder = decoder
+        context = SimpleNamespace(settings=self.world.weather.settings)
+        node = SimpleNamespace(context=context, tally=decoder.tally, throttle=Throttle())
+        self._loader = Loader(
+            SimpleNamespace(node=node),
+            self._report,
+            clock=self.clock,
+            source_type=lambda _, issuer, finish: _Source(self, issuer, finish),
+        )
+        self.destinations = {}
+
+    def start(self, loads, refusals):
+        for name in refusals:
+            self._tell(name, False)
+        for load in loads:
+            prompt = self.decoder.parked[load.request_id].request.prompt
+            self.destinations[load.request_id] = _Destination(prompt, set())
+            self._loader.start(load)
+
+    def cancel(self, name):
+        self._loader.cancel(name)
+
+    def give_back(self, name, accepted_tokens):
+        destination = self.destinations.pop(name, None)
+        being_written = destination and destination.being_written
+        require(not being_written, "no block is given back while it can be written")
+        if accepted_tokens:
+            needed = {*accepted_tokens, *[_STATE] * (len(self.world.weather.groups) - 1)}
+            require(needed <= destination.right, "an accepted load holds its prompt's KV")
+
+    def _report(self):
+        for outcome in self._loader.take_outcomes():
+            self._tell(outcome.request_id, outcome.loaded)
+
+    def _tell(self, name, loaded):
+        self.world.after(0.001, self.decoder, self.decoder.hear_report, self, name, loaded)
+
+
+class _Source:
+    ended = False
+
+    def __init__(self, rank, issuer, finish):
+        self._rank, self._issuer, self._finish = rank, issuer, finish
+
+    def submit(self, job):
+        _Errand(self._rank, self._issuer, job, self._finish).ask()
+        return True
+
+    def wake(self):
+        """An errand sees that it was cancelled when it next asks."""
+
+
+class _Errand:
+    """What a `Source` does for one job, with events in place of calls that wait."""
+
+    def __init__(self, rank, issuer, job, finish):
+        self._rank, self._world, self._job = rank, rank.world, job
+        self._reading, self._end = job.reading, partial(finish, job)
+        self._destination = rank.destinations[job.reading.load.request_id]
+        self._prefiller = self._world.prefillers[issuer.address]
+        self._restarted = self._prefiller.issuer.incarnation != issuer.incarnation
+        self._turn, self._parked = 0, False
+
+    def ask(self):
+        rank, prefiller, asked_at = self._rank, self._prefiller, self._rank.clock()
+        self._parked = False
+        try:
+            if self._restarted:
+                raise PeerRestarted("the prefill engine restarted")
+            question = self._reading.question(asked_at)
+        except KVRailError as error:
+            self._end(error)
+            return
+        on_answer = self._first_of(partial(self._on_answer, asked_at))
+        self._world.send(rank, prefiller, prefiller.serve, rank, question, on_answer, self._unpark)
+        timeout = self._world.weather.settings.connect_timeout_seconds
+        self._world.after(timeout, rank, on_answer, PeerUnreachable("the peer did not answer"))
+
+    def _first_of(self, action):
+        """Of the ways in which one wait can end, only the first counts."""
+        self._turn += 1
+
+        def once(*arguments, turn=self._turn):
+            if turn == self._turn:
+                self._turn += 1
+                action(*arguments)
+
+        return once
+
+    def _on_answer(self, asked_at, grant):
+        if self._job.cancelled or isinstance(grant, KVRailError):
+            self._end(grant if isinstance(grant, KVRailError) else None)
+            return
+        try:
+            step = self._reading.step(grant, asked_at, self._rank.clock())
+        except KVRailError as error:
+            self._end(error)
+            return
+        if step:
+            self._read(step)
+        else:
+            self._parked = True
+            self._world.after(1, self._rank, self._first_of(self.ask))
+
+    def _unpark(self):
+        if self._parked:
+            self.ask()
+
+    def _read(self, step):
+        world, error = self._world, None
+        seconds, allowed = world.random.uniform(0, 0.05), self._rank.seconds_until(step.deadline)
+        if world.befalls("slow read", 0.05):
+            seconds = allowed * world.random.choice([0.999, world.random.uniform(0, 3)])
+        # A transport may also return late without an error, if its thread was not running.
+        if seconds > allowed and world.random.random() < 0.5:
+            seconds, error = allowed, TransferTimeout("the read did not finish in time")
+        elif step.grant.final and world.befalls("read to the last moment", 0.03):
+            # Only the grant keeps the lease alive, and the read uses all of it.
+            seconds = self._rank.seconds_until(step.valid_until) * 0.9999
+            self._rank.decoder.cut_off_until = world.now + seconds
+        self._destination.being_written = True
+        world.after(seconds, None, self._land, step, list(self._sources(step)), error)
+
+    def _sources(self, step):
+        """Each cell that the step copies, its block, and that block's page if the cell is right."""
+        pages, prompt = self._prefiller.pages, self._destination.prompt
+        tokens, *states = step.grant.blocks
+        for token in step.tokens:
+            require(token // BLOCK < len(tokens.ids), "a grant's blocks cover its tokens")
+            page = pages.get(block := tokens.ids[token // BLOCK])
+            fits = page and (page.prompt, page.position) == (prompt, token - token % BLOCK)
+            yield token, block, page if fits and token < page.computed else None
+        for state in states if step.closing else ():
+            page = pages.get(block := state.ids[0])
+            wanted = prompt, None, step.closing.stop
+            fits = page and (page.prompt, page.position, page.computed) == wanted
+            yield _STATE, block, page if fits else None
+
+    def _land(self, step, sources, error):
+        """Even while the reader is paused, as a NIC would."""
+        destination, pages = self._destination, self._prefiller.pages
+        destination.being_written = False
+        if not self._prefiller.alive:
+            error = TransferBroken("the peer died")
+        for cell, block, page in sources:
+            if page and pages.get(block) is page and not error:
+                destination.right.add(cell)
+            else:
+                destination.right.discard(cell)
+                self._world.counts["bad bytes read"] += not error
+        self._world.counts["early reads"] += not step.grant.final
+        self._world.after(0, self._rank, self._on_read, step, error)
+
+    def _on_read(self, step, error):
+        try:
+            complete = not error and self._reading.done(step, self._rank.clock())
+        except KVRailError as late:
+            error = late
+        if error or complete:
+            self._end(error)
+        else:
+            self.ask()

@@ -1,0 +1,167 @@
+import inspect
+import re
+import textwrap
+from collections import Counter
+
+import pytest
+
+from kvrail.connector import requests
+from kvrail.connector.decode import DecodeSide
+from kvrail.connector.prefill import PrefillSide
+from kvrail.handshake import leases
+from kvrail.handshake.claims import ClaimTable
+from kvrail.handshake.leases import LeaseTable
+from kvrail.handshake.ticket import Ticket
+from kvrail.transfer.loader import Loader
+from kvrail.transfer.loads import Reading
+from tests.simulation.cluster import simulate
+from tests.simulation.world import Violation
+
+FAULTS = {
+    *("loss", "duplication", "long delay", "pause", "partition", "abort", "rejection"),
+    *("preemption", "stale output", "block moved", "prefiller restart", "decoder restart"),
+    *("prefill leg missing", "decode leg missing", "late leg", "replayed leg", "stuck queue"),
+    *("reused request id", "swapped ticket", "altered ticket", "slow read"),
+    "read to the last moment",
+}
+
+WRONG = "an accepted load holds its prompt's KV"
+WRITTEN = "no block is given back while it can be written"
+ONCE = "exactly once"
+LEAK = "nothing stays pinned|no claim is left|every request ends|maximum age"
+NEEDLESS = "without faults"
+
+# A check, the function that makes it, how to take it out, and the promise that then breaks.
+MUTANTS = {
+    "the seal": (Ticket.open, "not hmac.compare_digest(seal, _seal(secret, body))", "False", WRONG),
+    "the ticket's digest": (DecodeSide._claim, "ticket.digest != digest", "False", WRONG),
+    "the digest in a lease id": (requests.lease_id, "prompt_digest + ", "", WRONG),
+    "a read ends within its grant": (Reading.done, "now >= step.valid_until", "False", WRONG),
+    "a grant counts from the question": (Reading.step, "(grant, asked_at)", "(grant, now)", WRONG),
+    "clocks drift": (leases.grant_deadline, "1 - CLOCK_TOLERANCE", "1", WRONG),
+    "a grant extends its lease": (LeaseTable.grant, "now + seconds", "now", WRONG),
+    "a grant ends with the maximum age": (
+        LeaseTable.grant,
+        "min(seconds, ",
+        "max(seconds, ",
+        WRONG,
+    ),
+    "a hold never shrinks": (LeaseTable._hold, "max(until,", "min(until,", WRONG),
+    "a release ends one hold": (LeaseTable.release, ".pop(holder, None)", ".clear()", WRONG),
+    "each claim has its own holder": (ClaimTable.join, "self._new_holder()", "bytes(8)", WRONG),
+    "the last sibling releases": (
+        ClaimTable.leave,
+        "if not claim.requests:",
+        "self._to_release.append(claim)\n    if not claim.requests:",
+        WRONG,
+    ),
+    "a load keeps its claim": (
+        DecodeSide.allocated,
+        "self._loading[request_id] = claim",
+        "self._claims.leave(claim, request_id)",
+        WRONG,
+    ),
+    "only a final grant completes": (Reading.done, "return False", "return True", WRONG),
+    "a new epoch voids early reads": (Reading.step, "grant.epoch != self._epoch", "False", WRONG),
+    "preemption starts an epoch": (
+        PrefillSide._notice_preemption,
+        "table.restart(hand_off.ticket.lease)",
+        "pass",
+        WRONG,
+    ),
+    "other blocks start an epoch": (LeaseTable.advance, "self.restart(lease_id)", "pass", WRONG),
+    "only finished steps are offered": (
+        PrefillSide._offer_finished_chunks,
+        " - request.num_in_flight_tokens",
+        "",
+        WRONG,
+    ),
+    "only a whole prefill is sealed": (
+        PrefillSide._seal,
+        "not computed == request.num_computed_tokens == ticket.tokens",
+        "False",
+        f"{WRONG}|cover its tokens",
+    ),
+    "a failed load is reported as failed": (
+        Loader._finish,
+        "not (error or cancelled)",
+        "not cancelled",
+        WRONG,
+    ),
+    "a cancelled load is not reported as loaded": (
+        Loader._finish,
+        "not (error or cancelled)",
+        "not error",
+        WRONG,
+    ),
+    "a cancelled read is waited for": (
+        Loader.cancel,
+        "job.cancelled = True",
+        "job.cancelled = True; self._finish(job, None)",
+        WRITTEN,
+    ),
+    "work is handed out once": (DecodeSide.take_work, "= [], []", "= [], self._refusals", ONCE),
+    "a report ends the claim": (
+        DecodeSide.reported,
+        "self._claims.leave(claim, request_id)",
+        "pass",
+        LEAK,
+    ),
+    "an abort ends the claim": (DecodeSide.drop, "and arrival.claim", "and False", LEAK),
+    "leases expire": (LeaseTable.seal, "heapq.heappush(", "(", LEAK),
+    "leases have a maximum age": (LeaseTable.end_of, "self._max_seconds", "math.inf", LEAK),
+    "a wait for the prefill ends": (
+        ClaimTable.due,
+        "self._check_patience(claim, now)",
+        "pass",
+        LEAK,
+    ),
+    "a queued request renews": (ClaimTable.due, "if not claim.waiting]", "if False]", NEEDLESS),
+    "an earlier lease's end is not ours": (
+        ClaimTable.hear,
+        " and claim.last_seen is not None",
+        "",
+        NEEDLESS,
+    ),
+}
+
+
+def mutate(monkeypatch, function, old, new):
+    function = getattr(function, "__func__", function)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(old) == 1, f"{function.__qualname__} has changed: mend its mutant"
+    defined = {}
+    exec(source.replace(old, new), function.__globals__, defined)
+    (mutant,) = defined.values()
+    monkeypatch.setattr(function, "__code__", getattr(mutant, "__func__", mutant).__code__)
+
+
+def violations(seeds):
+    for seed in seeds:
+        try:
+            simulate(seed)
+        except Violation as violation:
+            yield str(violation)
+
+
+def test_no_promise_is_broken():
+    counts = sum(map(simulate, range(12)), Counter())
+    assert counts.keys() >= FAULTS
+    assert min(counts[key] for key in ("loaded", "early reads", "bad bytes read", "failed")) > 20
+
+
+def test_a_seed_repeats_its_run():
+    assert simulate(3) == simulate(3)
+
+
+@pytest.mark.slow
+def test_no_promise_is_broken_in_more_runs():
+    assert sum(map(simulate, range(12, 100)), Counter())["loaded"] > 5000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", MUTANTS)
+def test_without_a_check_a_promise_is_broken(monkeypatch, check):
+    function, old, new, promise = MUTANTS[check]
+    mutate(monkeypatch, function, old, new)
+    assert any(re.match(rf"seed \d+: .*({promise})", text) for text in violations(range(100)))
