@@ -4,7 +4,9 @@ import typer
 
 from .bench import bench
 from .diagnose import diagnose
+from .link import link
 from .preflight import preflight
+from .status import status
 
 app = typer.Typer(
     help="Move vLLM's KV cache between engines, and find out why it does not move.",
@@ -15,7 +17,9 @@ app = typer.Typer(
 )
 app.command()(preflight)
 app.command()(diagnose)
+app.command()(link)
 app.command()(bench)
+app.command()(status)
 
 
 def main() -> None:
