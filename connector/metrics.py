@@ -26,7 +26,7 @@ COUNTERS = {
     "overlapped_bytes": ([], "Bytes read while their prefill was still running."),
     "failures": (["code"], "Refused tickets, and loads that a rank could not complete."),
     "fallbacks": (["transport", "code"], "Times that auto passed over a faster transport."),
-    "retries": (["code"], "Reads that went wrong and were made again."),
+    "retries": (["code"], "Reads and connections that went wrong and were made again."),
     "local_prefills": (["reason"], "Requests that came with a sound ticket and prefilled here."),
     "expired_leases": ([], "Leases that ended without being released."),
 }
@@ -116,7 +116,7 @@ class PrometheusMetrics(KVConnectorPromMetrics):
         from_zero = [
             *(f"{name}|{way}" for name in ("bytes", "loads", "seconds") for way in FASTEST_FIRST),
             *(f"failures|{code}" for code in codes),
-            *("retries|transfer_broken", "retries|checksum_mismatch"),
+            *("retries|transfer_broken", "retries|peer_unreachable", "retries|checksum_mismatch"),
             *("overlapped_bytes", "expired_leases", "pinned_blocks"),
         ]
         for engine in per_engine_labelvalues:

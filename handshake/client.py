@@ -30,6 +30,10 @@ _EVENTS = (
 )
 
 
+class HungUp(PeerUnreachable):
+    """A connection that had worked was closed. A new one may work."""
+
+
 @cache
 def _context(pid: int) -> zmq.Context:
     """One for each process: a context does not survive a fork."""
@@ -167,10 +171,10 @@ class ControlClient:
                     "or is not a kvrail engine",
                     peer=self.address,
                 )
+            elif self._stage:
+                self._fault = HungUp("the peer closed the connection", peer=self.address)
             else:
-                self._fault = self._unreachable(
-                    "closed the connection" if self._stage else "does not accept connections"
-                )
+                self._fault = self._unreachable("does not accept connections")
 
     def _unreachable(self, what: str) -> PeerUnreachable:
         return PeerUnreachable(f"the peer {what}", peer=self.address)

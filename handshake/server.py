@@ -62,6 +62,8 @@ class ControlServer:
             self._router.curve_server = True
             self._router.zap_domain = b"kvrail"
             self._router.handshake_ivl = _HANDSHAKE_MS
+            # With the default of 100, a burst of callers waits a second for a dropped SYN.
+            self._router.backlog = 1024
             self._events = self._router.get_monitor_socket(
                 zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
             )

@@ -19,7 +19,7 @@ from .messages import Endpoint, Id, Seconds
 from .secret import Secret
 
 VERSION = 1
-# A ticket has about 260 characters, and 600 with the longest host name.
+# A ticket has about 280 characters, and 600 with the longest host name.
 MAX_CHARACTERS = 2048
 
 _SHAPE = re.compile(r"kvr([0-9]{1,4})\.([A-Za-z0-9_-]+)")

@@ -16,7 +16,7 @@ from ..core.errors import (
     WrongState,
     as_kvrail_error,
 )
-from ..handshake.client import Bell, ControlClient
+from ..handshake.client import Bell, ControlClient, HungUp
 from ..handshake.messages import AskGrant, AskRanks, Endpoint, Grant, Ranks
 from .cache import Cache
 from .loads import Reading
@@ -84,12 +84,17 @@ class Source:
 
     def _run(self) -> None:
         while self._gather():
+            was_connected = self._peer is not None
             try:
                 self._work()
             except Exception as error:
-                # All that waits would fail the same way, one timeout after another.
                 self._disconnect()
-                self._fail_all(as_kvrail_error(error))
+                if was_connected and isinstance(error, HungUp):
+                    # A connection that died while idle shows it only when it is used.
+                    self._note_retry("connects again", error)
+                else:
+                    # All that waits would fail the same way, one timeout after another.
+                    self._fail_all(as_kvrail_error(error))
         self._disconnect()
         self._fail_all(WrongState("the engine is shutting down"))
         self._bell.close()
@@ -142,15 +147,16 @@ class Source:
             # A running prefill may write the rest of a page, or lose the block to preemption.
             job.reading.wait_for_final_grant()
         elif isinstance(error, TransferBroken) and not job.retried:
-            # A connection that died while idle shows it only when it is used.
             job.retried = True
         else:
             self._end(job, error)
             return
+        self._note_retry(f"reads again for request {job.reading.load.request_id}", error)
+
+    def _note_retry(self, what: str, error: KVRailError) -> None:
         node = self._cache.node
         node.tally.add("retries", error.code)
-        text = f"kvrail reads again for request {job.reading.load.request_id}: {error.summary}"
-        node.throttle.log(logging.WARNING, "retry", text)
+        node.throttle.log(logging.WARNING, "retry", f"kvrail {what}: {error.summary}")
 
     def _follow(self, job: Job, grant: Grant, asked_at: float, peer: Peer) -> None:
         reading, load = job.reading, job.reading.load
