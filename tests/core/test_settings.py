@@ -1,0 +1,40 @@
+import pytest
+
+from kvrail.core.errors import InvalidSetting
+from kvrail.core.settings import Settings
+
+
+def test_text_from_a_command_line_or_a_chart_is_converted():
+    given = {"overlap": "true", "lease_seconds": "2.5", "port_range": ["7000", 7010]}
+    assert Settings.parse(given) == Settings(
+        overlap=True, lease_seconds=2.5, port_range=(7000, 7010)
+    )
+
+
+@pytest.mark.parametrize(("typo", "meant"), [("lease_secs", "lease_seconds"), ("VERIFY", "verify")])
+def test_an_unknown_key_suggests_the_nearest(typo, meant):
+    with pytest.raises(InvalidSetting, match=f"unknown setting '{typo}'.*Did you mean '{meant}'"):
+        Settings.parse({typo: 1})
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"transport": "ucx"}, "transport cannot be 'ucx': Expected one of auto, cuda_ipc"),
+        ({"lease_seconds": 0}, "lease_seconds cannot be 0"),
+        ({"read_timeout_seconds": float("nan")}, "read_timeout_seconds cannot be nan"),
+        ({"port": 70_000}, "port cannot be 70000"),
+        ({"port_range": [1, "x"]}, "port_range cannot be"),
+        ({"rdma_devices": "mlx5_0"}, "rdma_devices cannot be 'mlx5_0'"),
+        ({"port_range": [9, 8]}, r"must be \[first, last\]"),
+        ({"lease_seconds": 700}, r"max_lease_seconds \(600\) is below"),
+    ],
+)
+def test_a_bad_value_is_named(given, said):
+    with pytest.raises(InvalidSetting, match=said):
+        Settings.parse(given)
+
+
+def test_an_instance_is_checked_too():
+    with pytest.raises(InvalidSetting, match="tcp_streams"):
+        Settings(tcp_streams=0).checked()

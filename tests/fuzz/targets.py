@@ -1,0 +1,117 @@
+"""For each parser: a function that raises only on a bug, and sound inputs to start from."""
+
+import io
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kvrail.core import wire
+from kvrail.core.errors import BadMessage, InvalidInput, LeaseGone, OutOfBounds, TicketError
+from kvrail.core.memory import AddressMap, MemoryDesc
+from kvrail.core.settings import Settings
+from kvrail.handshake import messages, ticket
+from kvrail.handshake.issuer import Issuer
+from kvrail.handshake.server import Caller
+from kvrail.preflight.diagnose import paste
+from kvrail.transfer.transports import tcp_frames
+from tests.golden.samples import ANSWERS, DESC, LEASE, QUESTIONS, SECRET, TICKET
+from tests.preflight import pastes
+
+_TICKET_TEXT = TICKET.seal(SECRET)
+_BASE, _LENGTH = 1 << 20, 4096
+_POOL = AddressMap([(_BASE, _LENGTH)], "the pool")
+
+
+class Target(NamedTuple):
+    run: Callable[[bytes], None]
+    seeds: list[bytes]
+
+
+def open_ticket(data):
+    """As a client's text, and as the fields under a good seal, where no fuzzer would get."""
+    text = data.decode("utf-8", "surrogateescape")
+    with suppress(TicketError):
+        ticket.Ticket.open(text, SECRET)
+        assert text == _TICKET_TEXT
+    body = SECRET.key_id + data
+    with suppress(TicketError):
+        opened = ticket.Ticket.open(
+            "kvr1." + ticket._to_text(body + ticket._seal(SECRET, body)), SECRET
+        )
+        assert ticket.Ticket.open(opened.seal(SECRET), SECRET) == opened
+
+
+def take_message(data):
+    with suppress(BadMessage, LeaseGone):
+        number, question = messages.number_of(data), messages.decode(data, messages.Question)
+        issuer = Issuer(Settings())
+        with issuer.changing() as (table, now):
+            table.announce(LEASE, "request", 1, now)
+        handler = issuer.handlers.get(type(question))
+        if answer := handler and handler(question, Caller()):
+            assert messages.decode(messages.encode(number, answer), messages.Answer) == answer
+    with suppress(BadMessage, OutOfBounds):
+        answer = messages.decode(data, messages.Answer)
+        if isinstance(answer, messages.Refusal):
+            assert answer.message in str(answer.as_error(TICKET.issuer.address))
+        elif isinstance(answer, messages.Memory):
+            answer.geometry.check_within(_POOL, "the peer")
+    with suppress(BadMessage):
+        AddressMap.of([MemoryDesc.unpack(data)], "the peer")
+
+
+class _Recording:
+    def __init__(self, data):
+        self._data = io.BytesIO(data)
+
+    def receive(self, size, _):
+        assert size <= 16 * tcp_frames.MAX_PIECES
+        if len(data := self._data.read(size)) < size:
+            raise ConnectionError
+        return bytearray(data)
+
+
+def take_tcp_frame(data):
+    with suppress(BadMessage, OutOfBounds, ConnectionError):
+        addresses, lengths = tcp_frames.receive_request(_Recording(data), 0)
+        pointers = _POOL.resolve(addresses, lengths)
+        for pointer, length in zip(pointers.tolist(), lengths.tolist(), strict=True):
+            assert _BASE <= pointer < pointer + length <= _BASE + _LENGTH
+    with suppress(BadMessage, ConnectionError):
+        tcp_frames.receive_verdict(_Recording(data), 0)
+
+
+def diagnose_paste(data):
+    with suppress(InvalidInput):
+        paste.diagnose(io.BytesIO(data))
+
+
+_REFUSAL = wire.pack(ANSWERS[0])
+_PASTES = [
+    pastes.Topology(["mlx5_0", "mlx5_1"], [["PXB", "SYS"], ["SYS", "PIX"]]).printed(),
+    pastes.ibv_devinfo([pastes.RoceNic("mlx5_0")]),
+    "(Worker pid=7) ERROR 03-02 10:00:09 [log.py:3] Traceback (most recent call last):\n"
+    '(Worker pid=7) ERROR 03-02 10:00:09 [log.py:3]   File "a.py", line 1, in f\n'
+    f"(Worker pid=7) ERROR 03-02 10:00:09 [log.py:3] kvrail.LeaseGone: {LeaseGone('gone')}\n",
+    "ValueError: max_num_seqs (64) exceeds available Mamba cache blocks (9).",
+    Path(pastes.__file__).with_name("snapshot-v1.json").read_text(),
+]
+
+TARGETS = {
+    "ticket": Target(open_ticket, [_TICKET_TEXT.encode(), wire.pack(TICKET)]),
+    "message": Target(
+        take_message, [DESC.pack(), *(messages.encode(1, each) for each in QUESTIONS + ANSWERS)]
+    ),
+    "tcp": Target(
+        take_tcp_frame,
+        [
+            struct.pack("<I", 2) + np.array([0, 4000, 16, 96], "<i8").tobytes(),
+            struct.pack("<I", len(_REFUSAL)) + _REFUSAL,
+        ],
+    ),
+    "paste": Target(diagnose_paste, [text.encode() for text in _PASTES]),
+}

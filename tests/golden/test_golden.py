@@ -1,0 +1,83 @@
+"""version-1.json has what release 0.1 sends. Entries may be added to it, and none may change.
+
+The snapshot's golden file is in tests/preflight.
+"""
+
+import json
+import struct
+import typing
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgpack
+import numpy as np
+import pytest
+
+from kvrail.connector import requests
+from kvrail.core.memory import MemoryDesc
+from kvrail.handshake import gate, messages
+from kvrail.handshake.sockets import KeyPair
+from kvrail.handshake.ticket import Ticket
+from kvrail.transfer.transports import tcp_frames
+from tests.golden.samples import ANSWERS, DESC, QUESTIONS, SECRET, TICKET
+
+GOLDEN = json.loads(Path(__file__).with_name("version-1.json").read_text())
+
+
+def derived():
+    """What two releases must compute alike, or they would not find or trust each other."""
+    place = SimpleNamespace(offset=1, length=2)
+    request = SimpleNamespace(
+        prompt_token_ids=[5, 70_000, 3],
+        num_prompt_tokens=3,
+        lora_request=SimpleNamespace(lora_name="adapter"),
+        cache_salt="salt",
+        mm_features=[SimpleNamespace(identifier="image", mm_position=place)],
+        prompt_is_token_ids=None,
+        prompt_embeds=None,
+    )
+    sent = bytearray()
+    stream = SimpleNamespace(send=lambda data, _: sent.extend(data))
+    tcp_frames.send_request(stream, np.array([1 << 44, 9]), np.array([4096, 1]), 0)
+    tcp_frames.send_verdict(stream, None, 0)
+    values = {
+        "prompt digest": requests.digest(request),
+        "lease id": requests.lease_id(SECRET, "header", bytes(32)),
+        "client key": KeyPair.of(SECRET, "client").public,
+        "server key": KeyPair.of(SECRET, "server").public,
+        "gate proof": gate._proof(SECRET, b"token", b"nonce", b"caller"),
+        "tcp request and verdict": sent,
+    }
+    return {name: value.hex() for name, value in values.items()}
+
+
+def holds(ours, golden):
+    """Whether `ours` has all that `golden` has. Maps may have gained keys."""
+    if isinstance(golden, dict):
+        return all(key in ours and holds(ours[key], value) for key, value in golden.items())
+    if isinstance(golden, list):
+        return len(ours) == len(golden) and all(map(holds, ours, golden))
+    return ours == golden
+
+
+@pytest.mark.parametrize(
+    ("schema", "samples"), [(messages.Question, QUESTIONS), (messages.Answer, ANSWERS)]
+)
+def test_every_message_is_read_and_written_as_before(schema, samples):
+    assert set(map(type, samples)) == set(typing.get_args(schema))
+    start = struct.calcsize("<BQ")
+    for sample in samples:
+        golden = bytes.fromhex(GOLDEN["messages"][type(sample).__name__])
+        ours = messages.encode(258, sample)
+        assert messages.decode(golden, schema) == sample
+        assert ours[:start] == golden[:start]
+        assert holds(msgpack.unpackb(ours[start:]), msgpack.unpackb(golden[start:])), sample
+
+
+def test_the_ticket_and_the_memory_descriptor_are_read_as_before():
+    assert Ticket.open(GOLDEN["ticket"], SECRET) == TICKET
+    assert MemoryDesc.unpack(bytes.fromhex(GOLDEN["memory descriptor"])) == DESC
+
+
+def test_keys_and_digests_are_derived_as_before():
+    assert derived() == GOLDEN["derived"]

@@ -1,0 +1,101 @@
+"""The rules one by one. tests/simulation has them together."""
+
+import pytest
+from msgspec.structs import replace
+
+from kvrail.core.errors import LeaseGone
+from kvrail.core.geometry import BlockList
+from kvrail.handshake.claims import ClaimTable
+from kvrail.handshake.leases import LeaseTable
+from kvrail.handshake.messages import Release, Renew, Standing, Standings, Watch
+from tests.golden.samples import TICKET
+
+LEASE, ISSUER, BLOCKS = TICKET.lease, TICKET.issuer.address, [BlockList([4, 2])]
+
+
+@pytest.fixture
+def table():
+    table = LeaseTable(lease_seconds=30, max_seconds=100)
+    assert table.announce(LEASE, "request", 20, now=0)
+    return table
+
+
+def ends_at(table):
+    return next(now for now in range(200) if table.collect(now))
+
+
+def test_a_lease_that_no_one_claims_expires(table):
+    table.seal(LEASE, BLOCKS, now=5)
+    assert ends_at(table) == 35
+    with pytest.raises(LeaseGone):
+        table.grant(LEASE, b"late", 1, now=35)
+
+
+def test_renewals_keep_a_lease_up_to_its_maximum_age(table):
+    table.seal(LEASE, BLOCKS, now=0)
+    for now in range(0, 100, 20):
+        table.renew(LEASE, b"holder", now)
+    assert table.grant(LEASE, b"holder", 30, now=95).seconds == 5
+    assert ends_at(table) == 100
+
+
+def test_one_holders_release_leaves_anothers_grant(table):
+    table.seal(LEASE, BLOCKS, now=0)
+    table.grant(LEASE, b"reader", 9, now=1)
+    table.release(LEASE, b"other", now=2)
+    assert ends_at(table) == 10
+
+
+def test_nothing_is_pinned_for_a_reader_that_left_before_the_prefill_came():
+    table = LeaseTable(30, 100)
+    table.release(LEASE, b"holder", now=0)
+    table.announce(LEASE, "request", 20, now=1)
+    assert not table.seal(LEASE, BLOCKS, now=2)
+
+
+def test_the_epoch_lasts_while_the_blocks_only_grow(table):
+    epochs = []
+    for ids in ([4], [4, 2], [4, 7]):
+        table.advance(LEASE, [BlockList(ids)], 8)
+        epochs.append(table.grant(LEASE, b"holder", 1, now=0).epoch)
+    assert epochs[0] == epochs[1] != epochs[2]
+
+
+def kinds(due):
+    return [type(message) for _, message in due]
+
+
+def test_siblings_share_a_claim_and_the_last_releases_it():
+    claims = ClaimTable(100)
+    claim = claims.join(TICKET, "first")
+    assert claims.join(TICKET, "second") is claim
+    assert [kinds(claims.due(now)) for now in (0, 7, 8)] == [[Renew], [], [Renew]]
+    claims.leave(claim, "first")
+    assert claims.due(9) == []
+    claims.leave(claim, "second")
+    assert claims.due(9) == [(ISSUER, Release([(LEASE, claim.holder)]))]
+    assert claims.join(TICKET, "late sibling") is None
+    assert claims.join(replace(TICKET, serial=b"a retry"), "again").holder != claim.holder
+
+
+@pytest.mark.parametrize(
+    ("stages", "code", "when"),
+    [
+        (["unknown"] * 200, "prefill_missing", 30),
+        (["ended"] * 200, "prefill_missing", 30),
+        (["queued"] * 200, "prefill_missing", 100),
+        (["queued", "ended"], "lease_gone", 1),
+        (["ended", "queued", "started"], None, 2),
+    ],
+)
+def test_a_wait_for_the_prefill_ends(stages, code, when):
+    claims = ClaimTable(max_wait_seconds=100)
+    claim = claims.join(TICKET, "request", waiting=True)
+    for now, stage in enumerate(stages):
+        if kinds(claims.due(now)) == [Watch]:
+            claims.hear(ISSUER, Standings(b"new life", [Standing(LEASE, stage, 7)]), now)
+        if not claim.waiting:
+            break
+    assert (claim.error and claim.error.code, now) == (code, when)
+    if not code:
+        assert (claim.ticket.issuer.incarnation, claim.ticket.tokens) == (b"new life", 7)
