@@ -55,7 +55,7 @@ class Pieces(NamedTuple):
 
     @property
     def total_bytes(self) -> int:
-        return int(self.length.sum())
+        return int(np.add.reduce(self.length)) if self.size else 0
 
     def take(self, which: slice | NDArray[np.bool_] | Int64s) -> "Pieces":
         return Pieces(self.source[which], self.destination[which], self.length[which])
@@ -97,8 +97,52 @@ class Pieces(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         if not parts:
-            return Pieces(*np.empty((3, 0), np.int64))
+            return NO_PIECES
         return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+NO_PIECES = Pieces(*np.empty((3, 0), np.int64))
+
+
+class Lattice(NamedTuple):
+    """Pieces in factored form: each of `columns` moved by each of `rows`, and then the `rest`.
+
+    A paged cache repeats the same blocks in every layer, so this is far smaller than its pieces.
+    The lengths in `rows` mean nothing.
+    """
+
+    rows: Pieces
+    columns: Pieces
+    rest: Pieces = NO_PIECES
+
+    @property
+    def size(self) -> int:
+        return self.rows.size * self.columns.size + self.rest.size
+
+    @property
+    def total_bytes(self) -> int:
+        return self.rows.size * self.columns.total_bytes + self.rest.total_bytes
+
+    def pieces(self) -> Pieces:
+        rows, columns, rest = self
+        product = Pieces(
+            np.add.outer(rows.source, columns.source).ravel(),
+            np.add.outer(rows.destination, columns.destination).ravel(),
+            columns.length[None].repeat(rows.size, 0).ravel(),
+        )
+        return Pieces.join([product, rest]) if rest.size else product
+
+    @staticmethod
+    def of(pieces: Pieces) -> "Lattice":
+        return Lattice(NO_PIECES, NO_PIECES, pieces)
+
+    @staticmethod
+    def join(parts: Sequence["Lattice"]) -> "Lattice":
+        """The largest part stays factored."""
+        if len(parts) == 1:
+            return parts[0]
+        *others, largest = sorted(parts, key=lambda part: part.size)
+        return largest._replace(rest=Pieces.join([largest.rest, *(p.pieces() for p in others)]))
 
 
 class AddressMap:

@@ -1,14 +1,17 @@
 """Calls into the CUDA driver. Nothing is loaded until the first call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
+from threading import current_thread, local
 from typing import Any
 
 import torch
 
 from ..core.errors import CudaFailure, MissingDependency
+
+_adopted = local()
 
 
 @cache
@@ -30,9 +33,17 @@ def check(result: tuple[Any, ...], what: str) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-@contextmanager
-def current(device: torch.device) -> Iterator[None]:
+def current(device: torch.device) -> AbstractContextManager[None]:
     """Use the context that torch uses for `device`. A new thread has none."""
+    if getattr(_adopted, "device", None) is None and current_thread().name.startswith("kvrail"):
+        # Our own threads keep theirs, as each driver call hands the GIL to whoever wants it.
+        check(driver().cuCtxSetCurrent(_primary_context(device.index or 0)), "cuCtxSetCurrent")
+        _adopted.device = device
+    return nullcontext() if getattr(_adopted, "device", None) == device else _pushed(device)
+
+
+@contextmanager
+def _pushed(device: torch.device) -> Iterator[None]:
     check(driver().cuCtxPushCurrent(_primary_context(device.index or 0)), "cuCtxPushCurrent")
     try:
         yield

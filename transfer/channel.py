@@ -17,7 +17,7 @@ from ..core.errors import (
     TransportUnavailable,
 )
 from ..core.log import logger, printable
-from ..core.memory import AddressMap, MemoryDesc, Pieces
+from ..core.memory import AddressMap, Lattice, MemoryDesc
 from ..core.settings import TransportName
 from ..handshake.client import ControlClient
 from ..handshake.messages import AskMemory, AskTransport, Memory, TransportAnswer
@@ -86,20 +86,21 @@ class Channel:
         self._announce()
         return self._link
 
-    def read(self, pieces: Pieces, deadline: float) -> tuple[TransportName, Mapping[str, int]]:
+    def read(self, lattice: Lattice, deadline: float) -> tuple[TransportName, Mapping[str, int]]:
         """The transport that delivered, and the bytes on each of its rails."""
         while True:
             link, name = self.link(), self.transport
             assert name
             try:
-                rails = link.read(pieces, deadline)
+                rails = link.read_lattice(lattice, deadline)
             except BaseException as error:
                 self._drop_link()
                 if not self._worth_another_transport(name, error, deadline):
                     raise
             else:
                 self._benched.pop(name, None)
-                verify(self._node, self._client, pieces)
+                if self._node.context.settings.verify != "off":
+                    verify(self._node, self._client, lattice.pieces())
                 return name, rails
 
     def status(self) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.errors import CudaFailure, MissingDependency, OutOfBounds
-from ..core.memory import OFFSET_MASK, AddressMap, Pieces
+from ..core.memory import OFFSET_MASK, AddressMap, Lattice, Pieces
 from ..device import cuda
 
-HEADER_WORDS = 4
+HEADER_WORDS = 6
 TILE_BYTES = 16 << 10
 MAX_STORAGES = 4096
 
@@ -29,7 +29,7 @@ class Copier:
     """For one thread at a time. The kernel checks each piece against both maps by itself."""
 
     def __init__(self, device: torch.device, capacity: int = 1 << 17) -> None:
-        """`capacity` is the most pieces in a launch."""
+        """`capacity` is the most rows, columns and other pieces in a launch."""
         self._device, self._capacity = device, capacity
         self._kernel = _compiled(device)
         self._driver = driver = cuda.driver()
@@ -50,25 +50,34 @@ class Copier:
         self._faults_pointer, self._work_pointer = words.ctypes.data, self._work.ctypes.data
 
     def copy(self, pieces: Pieces, source: AddressMap, destination: AddressMap) -> None:
-        self.start(pieces, source, destination)
+        self.start(Lattice.of(pieces), source, destination)
         self.wait()
 
-    def start(self, pieces: Pieces, source: AddressMap, destination: AddressMap) -> None:
+    def start(self, lattice: Lattice, source: AddressMap, destination: AddressMap) -> None:
         """Whatever happens, the bytes may be written until `wait` has been called."""
-        mean = int(pieces.length.sum()) // pieces.size
+        mean = lattice.total_bytes // lattice.size
         programs = min(max(-(-mean // TILE_BYTES), 1), _MAX_GRID_Y)
-        # A corrupt length must reach the kernel's guard, not be cut into a billion parts.
-        if pieces.length.max() <= destination.longest:
-            pieces = pieces.split(programs * TILE_BYTES * _MAX_TILES_PER_PROGRAM)
+        longest = programs * TILE_BYTES * _MAX_TILES_PER_PROGRAM
+        rows, columns, rest = lattice
+        columns, rest = (_evened(part, longest, destination) for part in (columns, rest))
+        if rows.size + columns.size + rest.size <= self._capacity:
+            self._launch(Lattice(rows, columns, rest), programs, source, destination)
+            return
+        pieces = Lattice(rows, columns, rest).pieces()
         for first in range(0, pieces.size, self._capacity):
-            # The last launch may not have fetched its work list yet.
-            self.wait()
             part = pieces.take(slice(first, first + self._capacity))
-            header = (part.size, len(source.bases), len(destination.bases), self._faults_pointer)
-            parts = (header, source.table, destination.table, *part)
-            words = sum(map(len, parts))
-            np.concatenate(parts, out=self._work[:words])
-            self._launch(words, (part.size, programs, 1))
+            self._launch(Lattice.of(part), programs, source, destination)
+
+    def start_on_engines(self, sources: list[int], targets: list[int], sizes: list[int]) -> None:
+        """Like `start`, but between checked pointers. Needs `has_batched_copies()`."""
+        pointer = self._driver.CUdeviceptr
+        sources, targets = list(map(pointer, sources)), list(map(pointer, targets))
+        self._running = True
+        with cuda.current(self._device):
+            queued = self._driver.cuMemcpyBatchAsync(
+                targets, sources, sizes, len(sizes), [_in_stream_order()], [0], 1, self._stream
+            )
+        cuda.check(queued, "queueing copies")
 
     def wait(self) -> None:
         if not self._running:
@@ -85,7 +94,17 @@ class Copier:
             self._driver.cuStreamSynchronize(self._stream)
             self._resources.close()
 
-    def _launch(self, words: int, grid: tuple[int, int, int]) -> None:
+    def _launch(
+        self, lattice: Lattice, programs: int, source: AddressMap, destination: AddressMap
+    ) -> None:
+        # The last launch may not have fetched its work list yet.
+        self.wait()
+        rows, columns, rest = lattice
+        counts = rows.size, columns.size, rest.size, len(source.bases), len(destination.bases)
+        tables = (*counts, self._faults_pointer), source.table, destination.table
+        parts = (*tables, rows.source, rows.destination, *columns, *rest)
+        words = sum(map(len, parts))
+        np.concatenate(parts, out=self._work[:words])
         self._running = True
         with cuda.current(self._device):
             upload = self._driver.cuMemcpyHtoDAsync(
@@ -93,9 +112,34 @@ class Copier:
             )
             cuda.check(upload, "uploading a work list")
             try:
-                self._kernel[grid](self._on_device, stream=int(self._stream))
+                self._kernel[lattice.size, programs, 1](self._on_device, stream=int(self._stream))
             except RuntimeError as error:
                 raise CudaFailure(f"the copy kernel did not start: {error}") from error
+
+
+def _evened(pieces: Pieces, longest: int, destination: AddressMap) -> Pieces:
+    # A corrupt length must reach the kernel's guard, not be cut into a billion parts.
+    if pieces.size and longest < pieces.length.max() <= destination.longest:
+        sound = pieces.length > 0
+        return Pieces.join([pieces.take(sound).split(longest), pieces.take(~sound)])
+    return pieces
+
+
+@cache
+def has_batched_copies() -> bool:
+    """CUDA 12.8 has the call too, but with other arguments."""
+    driver = cuda.driver()
+    return (
+        min(cuda.check(driver.cuDriverGetVersion(), "the version"), driver.CUDA_VERSION) >= 13_000
+    )
+
+
+@cache
+def _in_stream_order() -> Any:
+    driver = cuda.driver()
+    attributes = driver.CUmemcpyAttributes()
+    attributes.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    return attributes
 
 
 def allocate_pinned(size: int, resources: ExitStack) -> NDArray[np.uint8]:
@@ -120,7 +164,7 @@ def _compiled(device: torch.device) -> Any:
     with torch.cuda.device(device):
         # One piece of length 1 and no storage: the guard counts it, in the last word.
         work = torch.zeros(HEADER_WORDS + 4, dtype=torch.int64, device=device)
-        work[0], work[3], work[-2] = 1, work[-1:].data_ptr(), 1
+        work[2], work[5], work[-2] = 1, work[-1:].data_ptr(), 1
         kernel = copy_pieces[(1, 1)](work, num_warps=4)  # pyright: ignore[reportCallIssue, reportIndexIssue]
         if work[-1].item() != 1:
             raise CudaFailure("the copy kernel's bounds guard failed its self-test")

@@ -2,9 +2,10 @@
 
 Its one argument is an array of int64, so it is compiled once, whatever it is asked to copy:
 
-    pieces, source storages, destination storages, address of the fault counter
+    how many rows, columns, other pieces, source storages and destination storages there are
+    the address of the fault counter
     (base, length) of each source storage, then of each destination storage
-    source addresses, destination addresses, lengths
+    a `Lattice`: its rows' two addresses, then its columns' and its other pieces' three arrays
 
 Program (p, k) of a grid (pieces, K) copies tiles k, k + K, ... of piece p.
 """
@@ -34,18 +35,32 @@ def _resolve(table, storages, address, length):  # noqa: ANN001, ANN202
 
 @triton.jit
 def copy_pieces(work):  # noqa: ANN001, ANN201
-    pieces = tl.load(work)
-    source_storages = tl.load(work + 1)
-    target_storages = tl.load(work + 2)
+    rows = tl.load(work)
+    columns = tl.load(work + 1)
+    others = tl.load(work + 2)
+    source_storages = tl.load(work + 3)
+    target_storages = tl.load(work + 4)
     source_table = work + _HEADER
     target_table = source_table + 2 * source_storages
-    piece = target_table + 2 * target_storages + tl.program_id(0)
-    length = tl.load(piece + 2 * pieces)
+    row_table = target_table + 2 * target_storages
+    column_table = row_table + 2 * rows
+
+    number = tl.program_id(0)
+    factored = number < rows * columns
+    width = tl.maximum(columns, 1).to(tl.int32)
+    row = row_table + number // width
+    other = 3 * columns + number - rows * columns
+    piece = column_table + tl.where(factored, (number % width).to(tl.int64), other)
+    count = tl.where(factored, columns, others)
+    source_address = tl.load(piece) + tl.load(row, mask=factored, other=0)
+    target_address = tl.load(piece + count) + tl.load(row + rows, mask=factored, other=0)
+    length = tl.load(piece + 2 * count)
+
     source_base, source_offset, source_fits = _resolve(
-        source_table, source_storages, tl.load(piece), length
+        source_table, source_storages, source_address, length
     )
     target_base, target_offset, target_fits = _resolve(
-        target_table, target_storages, tl.load(piece + pieces), length
+        target_table, target_storages, target_address, length
     )
     source = source_base + source_offset
     target = target_base + target_offset
@@ -73,4 +88,4 @@ def copy_pieces(work):  # noqa: ANN001, ANN201
                     run = tl.load(bytes_in, mask=(at < length) & real, other=0)
                     tl.store(bytes_out, run, mask=at < length)
     elif tl.program_id(1) == 0:
-        tl.atomic_add(tl.load(work + 3).to(tl.pointer_type(tl.int64)), 1)
+        tl.atomic_add(tl.load(work + 5).to(tl.pointer_type(tl.int64)), 1)

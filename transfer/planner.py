@@ -6,21 +6,23 @@ copied for a segment is the same for every segment of that length, up to its two
 and segments. Python works for each kind of layer, never for a piece.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..core.errors import InvalidBlocks
 from ..core.geometry import BlockList, Geometry, Group, Layer
-from ..core.memory import Int64s, Pieces
+from ..core.memory import Int64s, Lattice, Pieces
 from .pairing import Pair, pair_layers
 
 
 class Plan(NamedTuple):
-    reads: dict[int, Pieces]
+    reads: dict[int, Lattice]
     """By the peer's rank."""
     zeros: Pieces
     """Destination bytes that no token fills. Their `source` means nothing."""
@@ -71,13 +73,13 @@ class Planner:
             destination, "destination", len(self._local.groups), self._local.num_blocks
         )
 
-        reads: dict[int, list[Pieces]] = defaultdict(list)
+        reads: dict[int, list[Lattice]] = defaultdict(list)
         for bundle in self._reads:
             target = targets[bundle.destination.group]
             wanted = tokens if closing is None or bundle.destination.kind.keeps_all else closing
             slots = bundle.destination.slots_of(wanted, target)
-            for pieces in bundle.pieces(sources[bundle.source.group], target, slots):
-                reads[bundle.rank].append(pieces)
+            for lattice in bundle.lattices(sources[bundle.source.group], target, slots):
+                reads[bundle.rank].append(lattice)
 
         zeros: list[Pieces] = []
         for bundle in self._zeros if zero_rest else ():
@@ -85,8 +87,10 @@ class Planner:
             listed = paging.slots_listed(target)
             filled = paging.slots_of(range(tokens.stop), target)
             rest = range(max(listed.start, filled.stop), listed.stop)
-            zeros += bundle.pieces(target, target, rest)
-        return Plan({rank: Pieces.join(parts) for rank, parts in reads.items()}, Pieces.join(zeros))
+            zeros += (lattice.pieces() for lattice in bundle.lattices(target, target, rest))
+        return Plan(
+            {rank: Lattice.join(parts) for rank, parts in reads.items()}, Pieces.join(zeros)
+        )
 
 
 class _Table(NamedTuple):
@@ -98,15 +102,17 @@ class _Table(NamedTuple):
 def _tables(lists: Sequence[BlockList], side: str, groups: int, pool: int) -> list[_Table]:
     if len(lists) != groups:
         raise InvalidBlocks(f"the {side} has {groups} cache groups, but {len(lists)} block lists")
-    arrays = [np.asarray(blocks.ids) for blocks in lists]
-    if any(ids.size and (ids.dtype.kind not in "iu" or ids.ndim != 1) for ids in arrays):
-        raise InvalidBlocks(f"the {side}'s block ids must be integers from 0 to {pool - 1}")
-    arrays = [ids.astype(np.int64, copy=False) for ids in arrays]
-    ordered = np.sort(np.concatenate(arrays))
+    try:
+        arrays = [np.frombuffer(array("q", blocks.ids), np.int64) for blocks in lists]
+    except (TypeError, OverflowError) as error:
+        text = f"the {side}'s block ids must be integers from 0 to {pool - 1}"
+        raise InvalidBlocks(text) from error
+    ordered = np.concatenate(arrays)
+    ordered.sort()
     if ordered.size and (ordered[0] < 0 or ordered[-1] >= pool):
         stray = ordered[0] if ordered[0] < 0 else ordered[-1]
         raise InvalidBlocks(f"{side} block {stray} is outside the pool of {pool} blocks")
-    if (repeated := ordered[1:] == ordered[:-1]).any():
+    if np.count_nonzero(repeated := ordered[1:] == ordered[:-1]):
         raise InvalidBlocks(f"{side} block {ordered[repeated.argmax()]} is listed twice")
     return [_Table(ids, blocks.first, side) for ids, blocks in zip(arrays, lists, strict=True)]
 
@@ -166,6 +172,13 @@ class _Paging(NamedTuple):
             row += table.ids[block - table.first] * self.rows_per_block
         return row * self.row_stride + slot * self.slot_stride
 
+    def run_offsets(self, table: _Table, positions: range) -> Int64s:
+        """`offsets` of positions that are a row apart."""
+        if self.rows_per_block > 1 or positions.start % self.slots:
+            return self.offsets(table, np.arange(positions.start, positions.stop, self.slots))
+        first = positions.start // self.slots - table.first
+        return table.ids[first : first + len(positions)] * self.row_stride
+
 
 class _Axis(NamedTuple):
     size: int
@@ -185,30 +198,42 @@ class _Bundle:
                 (_head_address(theirs, heads.start), _head_address(ours, heads.start))
             )
         self._shapes = {shape: np.array(both, np.int64) for shape, both in addresses.items()}
-        self._pattern = lru_cache(maxsize=32)(self._build_pattern)
+        self._pattern = lru_cache(maxsize=128)(self._build_pattern)
 
-    def pieces(self, source: _Table, destination: _Table, slots: range) -> Iterator[Pieces]:
+    def lattices(self, source: _Table, destination: _Table, slots: range) -> Iterator[Lattice]:
         if not slots:
             return
         self.source.require(source, slots)
         self.destination.require(destination, slots)
-        starts = self.destination.row_starts(slots)
-        if self.source.slots != self.destination.slots:
-            starts = np.union1d(starts, self.source.row_starts(slots))
+        for size, theirs, ours in self._segments(source, destination, slots):
+            for length, pattern in self._pattern(size):
+                yield Lattice(pattern, _merge(Pieces(theirs, ours, np.full(len(ours), length))))
+
+    def _segments(
+        self, source: _Table, destination: _Table, slots: range
+    ) -> Iterator[tuple[int, Int64s, Int64s]]:
+        """For each length of segment, in slots, the offsets of those segments on both sides."""
+        if self.source.slots == self.destination.slots:
+            # The usual case needs no search: part of a row, whole rows, part of a row.
+            row = self.source.slots
+            first = min(-(-slots.start // row) * row, slots.stop)
+            last = max(slots.stop // row * row, first)
+            for start, stop in pairwise((slots.start, first, last, slots.stop)):
+                if run := range(start, stop, row):
+                    theirs = self.source.run_offsets(source, run)
+                    yield (
+                        min(stop - start, row),
+                        theirs,
+                        self.destination.run_offsets(destination, run),
+                    )
+            return
+        starts = np.union1d(self.destination.row_starts(slots), self.source.row_starts(slots))
         sizes = np.append(starts[1:], slots.stop) - starts
         theirs = self.source.offsets(source, starts)
         ours = self.destination.offsets(destination, starts)
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
             chosen = sizes == size
-            for length, pattern in self._pattern(size):
-                their_offsets = theirs[chosen]
-                lengths = np.full(len(their_offsets), length)
-                segments = _merge(Pieces(their_offsets, ours[chosen], lengths))
-                yield Pieces(
-                    np.add.outer(pattern.source, segments.source).ravel(),
-                    np.add.outer(pattern.destination, segments.destination).ravel(),
-                    segments.length[None].repeat(pattern.size, 0).ravel(),
-                )
+            yield size, theirs[chosen], ours[chosen]
 
     def _build_pattern(self, slots: int) -> list[tuple[int, Pieces]]:
         """The pieces of a segment of `slots` at offset 0, by their length."""
@@ -251,9 +276,11 @@ def _expand(addresses: Int64s, length: int, axes: list[_Axis]) -> Pieces:
 def _merge(pieces: Pieces) -> Pieces:
     """Join each piece to the one before it, if it follows that one on both sides."""
     source, destination, length = pieces
-    follows = source[1:] == source[:-1] + length[:-1]
-    follows &= destination[1:] == destination[:-1] + length[:-1]
-    if not follows.any():
+    if len(length) == 1:
+        return pieces
+    follows = source[1:] == (source + length)[:-1]
+    follows &= destination[1:] == (destination + length)[:-1]
+    if not np.count_nonzero(follows):
         return pieces
     heads = np.flatnonzero(np.append(True, ~follows))
     return Pieces(source[heads], destination[heads], np.add.reduceat(length, heads))

@@ -90,13 +90,12 @@ class CudaTools:
 
     def checksum(self, addresses: Int64s, lengths: Int64s, pool: AddressMap) -> int:
         crc = 0
-        pool.resolve(addresses, lengths)
         stage = self._staging.take(time.monotonic() + _CHECKSUM_PATIENCE_SECONDS)
         try:
-            for chunk in chunks(addresses, lengths):
-                stage.start_gather(chunk, pool)
+            for chunk in chunks(addresses, lengths, pool):
+                stage.start_gather(chunk)
                 stage.wait()
-                crc = zlib.crc32(stage.buffer[: chunk.total_bytes].data, crc)
+                crc = zlib.crc32(stage.buffer[: chunk.size], crc)
         finally:
             self._staging.give_back(stage)
         return crc

@@ -2,40 +2,89 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..core.errors import KVRailError, TransferTimeout
-from ..core.memory import AddressMap, Int64s, Pieces
+from ..core.memory import AddressMap, Int64s, Lattice, Pieces
 from ..core.settings import MIB
 from ..device import cuda
-from .copier import Copier, allocate_pinned
+from .copier import Copier, allocate_pinned, has_batched_copies
 
+# Measured with 8 streams: 2 MiB is a third slower, as each chunk costs GIL hand-overs, and 8 MiB
+# gains 5% on long reads but delays short ones.
 STAGE_BYTES = 4 * MIB
 _STAGE_PIECES = 16_384
+# Up to here the copy engines are as quick as the kernel, and leave the SMs to the model.
+_ENGINE_PIECES = 64
+
+
+class Chunk(NamedTuple):
+    """A stage's worth of a pool. `pieces` lead from the pool into the stage."""
+
+    pool: AddressMap
+    pieces: Pieces
+    pointers: Int64s
+    size: int
+
+
+def chunks(addresses: Int64s, lengths: Int64s, pool: AddressMap) -> list[Chunk]:
+    """The ranges' bytes in order, cut after every `STAGE_BYTES`.
+
+    All arithmetic is done here at once: between chunks it would run with cold caches.
+    """
+    pointers = pool.resolve(addresses, lengths)
+    starts = np.cumsum(lengths) - lengths
+    total = int(starts[-1] + lengths[-1])
+    marks = np.arange(0, total, STAGE_BYTES)
+    owners = starts.searchsorted(marks, "right") - 1
+    skips = marks - starts[owners]
+    owners, skips = owners[skips > 0], skips[skips > 0]
+    addresses, pointers, starts = (
+        np.insert(values, owners + 1, values[owners] + skips)
+        for values in (addresses, pointers, starts)
+    )
+    pieces = Pieces(addresses, starts % STAGE_BYTES, np.diff(starts, append=total))
+    bounds = pairwise([*starts.searchsorted(marks).tolist(), len(starts)])
+    return [
+        Chunk(pool, pieces.take(slice(*run)), pointers[slice(*run)], min(total - at, STAGE_BYTES))
+        for run, at in zip(bounds, marks.tolist(), strict=True)
+    ]
 
 
 class Stage:
-    """One buffer. The kernel reads and writes it directly, so there is no second copy."""
+    """One buffer. The GPU reads and writes it directly, so there is no second copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         with cuda.current(device), ExitStack() as resources:
-            self.buffer = allocate_pinned(STAGE_BYTES, resources)
+            buffer = allocate_pinned(STAGE_BYTES, resources)
             self._copier = Copier(device, _STAGE_PIECES)
             resources.callback(self._copier.close)
             self._resources = resources.pop_all()
-        self.pointer: int = self.buffer.ctypes.data
-        self._map = AddressMap([(self.pointer, STAGE_BYTES)], "a staging buffer")
+        self.buffer = buffer.data
+        self._base: int = buffer.ctypes.data
+        self._map = AddressMap([(self._base, STAGE_BYTES)], "a staging buffer")
 
-    def start_gather(self, chunk: Pieces, pool: AddressMap) -> None:
-        self._copier.start(chunk, pool, self._map)
+    def start_gather(self, chunk: Chunk) -> None:
+        if ranges := self._for_engines(chunk):
+            in_pool, in_stage, sizes = ranges
+            self._copier.start_on_engines(in_pool, in_stage, sizes)
+        else:
+            self._copier.start(Lattice.of(chunk.pieces), chunk.pool, self._map)
 
-    def start_scatter(self, chunk: Pieces, pool: AddressMap) -> None:
-        self._copier.start(Pieces(chunk.destination, chunk.source, chunk.length), self._map, pool)
+    def start_scatter(self, chunk: Chunk) -> None:
+        if ranges := self._for_engines(chunk):
+            in_pool, in_stage, sizes = ranges
+            self._copier.start_on_engines(in_stage, in_pool, sizes)
+        else:
+            addresses, offsets, lengths = chunk.pieces
+            back = Lattice.of(Pieces(offsets, addresses, lengths))
+            self._copier.start(back, self._map, chunk.pool)
 
     def wait(self) -> None:
         self._copier.wait()
@@ -44,11 +93,12 @@ class Stage:
         with cuda.current(self._device):
             self._resources.close()
 
-
-def chunks(addresses: Int64s, lengths: Int64s) -> Iterator[Pieces]:
-    """Copies from `addresses` into successive stages, packed in order."""
-    for batch in Pieces(addresses, addresses, lengths).batches(STAGE_BYTES, _STAGE_PIECES):
-        yield Pieces(batch.source, np.cumsum(batch.length) - batch.length, batch.length)
+    def _for_engines(self, chunk: Chunk) -> tuple[list[int], list[int], list[int]] | None:
+        if chunk.pieces.size > _ENGINE_PIECES or not has_batched_copies():
+            return None
+        _, offsets, lengths = chunk.pieces
+        in_stage = [self._base + offset for offset in offsets.tolist()]
+        return chunk.pointers.tolist(), in_stage, lengths.tolist()
 
 
 class Staging:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -18,6 +19,7 @@ from ...transfer.cache import Cache
 from ...transfer.layers import attention_layer
 from ...transfer.loader import Loader
 from ...transfer.loads import Load
+from ...transfer.peer import Peer
 from ...transfer.transports.base import Context
 from .cases import Case, Request
 from .contender import Reading, Serving, Setup
@@ -92,6 +94,38 @@ class OurReading(Reading):
                 raise outcome.error
             self.pieces += outcome.job.pieces
             self.label = outcome.job.transport
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class DirectReading(Reading):
+    """The plan and the copy alone, on the caller's thread, as `TransferEngine.read` does them."""
+
+    label = "without the grant"
+
+    def __init__(self, pool: Pool, setup: Setup, card: Endpoint) -> None:
+        with ExitStack() as resources:
+            cache = _open_cache(pool, setup, resources, serves=False)
+            self._peer = Peer(cache.node, cache.geometry, [(card.address, card.incarnation)])
+            resources.callback(self._peer.close)
+            self._resources = resources.pop_all()
+
+    def read(self, case: Case, requests: Sequence[Request], offer: None) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for request in requests:
+            theirs, ours = ([BlockList(ids.tolist())] for ids in request)
+            self._peer.read(theirs, ours, range(case.tokens), deadline)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class DirectServing(Serving):
+    def __init__(self, pool: Pool, setup: Setup) -> None:
+        with ExitStack() as resources:
+            self.card = _open_cache(pool, setup, resources, serves=True).service.endpoint
+            self._resources = resources.pop_all()
 
     def close(self) -> None:
         self._resources.close()

@@ -20,7 +20,7 @@ from ...transfer.cache import concrete_device
 from . import ceilings, nixl
 from .cases import PAGES, Case
 from .contender import Reading, Serving, Setup
-from .ours import OurReading, OurServing
+from .ours import DirectReading, DirectServing, OurReading, OurServing
 from .station import Station
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 101
@@ -50,6 +50,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     requests: int
     busy: bool
     rounds: int
+    without_grant: Figure | None
     ceiling: Figure | None
     nixl: Figure | None
 
@@ -123,6 +124,8 @@ class Benchmark:
         """Each team has its own processes: NIXL reads its settings once, and its threads spin."""
         team = [_Contender("kvrail", OurServing, OurReading)]
         if transport == "cuda_ipc":
+            # Only here is the copy so quick that the grant's round trip matters.
+            team.append(_Contender("direct", DirectServing, DirectReading))
             team.append(_Contender("ceiling", ceilings.NoServing, ceilings.DeviceCopy))
         if transport == "tcp":
             team.append(_Contender("ceiling", ceilings.SocketServing, ceilings.SocketReading))
@@ -196,6 +199,7 @@ class Benchmark:
             requests=case.requests,
             busy=self._busy,
             rounds=ours.rounds,
+            without_grant=next(iter(figures[case, "direct"]), None),
             ceiling=max(figures[case, "ceiling"], key=lambda f: f.median_ms, default=None),
             nixl=min(figures[case, "nixl"], key=lambda f: f.median_ms, default=None),
         )

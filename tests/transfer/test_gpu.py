@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvrail.core.errors import KVRailError, OutOfBounds, TransportUnavailable
-from kvrail.core.memory import STORAGE_BITS, AddressMap, Pieces
+from kvrail.core.memory import STORAGE_BITS, AddressMap, Lattice, Pieces
 from kvrail.core.settings import MIB
 from kvrail.preflight.bench.cases import PAGES, Case
 from kvrail.preflight.bench.contender import Setup
@@ -85,6 +85,20 @@ def test_a_corrupt_piece_is_skipped_and_counted(copier, corrupt):
     copier.copy(Pieces(*np.array([(0, 0, 32)]).T), *pools)
 
 
+def test_a_lattice_is_copied_like_its_pieces(copier):
+    rows = Pieces(*np.array([(0, 20_000, 0), (30_000, 0, 0), (10_000, 40_000, 0)]).T)
+    columns = Pieces(*np.array([(0, 4096, 1024), (2048, 0, 777)]).T)
+    lattice = Lattice(rows, columns, Pieces(*np.array([(5, 50_000, 9), (64, 60_000, 32)]).T))
+    source, target = noise(65_536), noise(65_536)
+    expected = target.clone()
+    for theirs, ours, count in zip(*(array.tolist() for array in lattice.pieces()), strict=True):
+        expected[ours : ours + count] = source[theirs : theirs + count]
+    torch.cuda.synchronize()
+    copier.start(lattice, map_of(source), map_of(target))
+    copier.wait()
+    assert torch.equal(target, expected)
+
+
 def test_the_kernel_writes_zeros(copier):
     target = noise(100_000)
     copier.copy(Pieces(*np.array([(0, 16, 64_000), (0, 70_001, 7)]).T), ZEROS, map_of(target))
@@ -94,18 +108,19 @@ def test_the_kernel_writes_zeros(copier):
 
 @pytest.mark.parametrize("staging_bytes", [8 * MIB, 256 * MIB])
 @pytest.mark.parametrize(("theirs", "ours"), [(GPU, GPU), ("cpu", GPU), (GPU, "cpu")])
-def test_tcp_stages_gpu_memory_within_its_budget(theirs, ours, staging_bytes):
-    shape = {"blocks": 3000, "content": 256}
+@pytest.mark.parametrize(("blocks", "content"), [(3000, 256), (100, 8192)])
+def test_tcp_stages_gpu_memory_within_its_budget(theirs, ours, staging_bytes, blocks, content):
+    shape, filled = {"blocks": blocks, "content": content}, range(blocks - 10)
     source = paged_cache(seed=1, device=theirs, **shape)
-    destination, ids = paged_cache(device=ours, **shape), torch.randperm(3000)[:2900].tolist()
+    destination, ids = paged_cache(device=ours, **shape), torch.randperm(blocks)[10:].tolist()
     settings = {"staging_bytes": staging_bytes, "verify": "all"}
     with open_engine(theirs, **settings) as server, open_engine(ours, **settings) as reader:
         server.register(source)
         reader.register(destination)
-        reader.read(reader.connect(server.address), ids, range(2900))
+        reader.read(reader.connect(server.address), ids, filled)
         pinned = [e._cache.node.transports["tcp"].mover.pinned_bytes for e in (server, reader)]
     assert 0 < max(pinned) <= staging_bytes
-    assert_moved(source, ids, destination, range(2900))
+    assert_moved(source, ids, destination, filled)
 
 
 def test_within_one_process_auto_takes_tcp_and_forced_ipc_says_why():

@@ -170,7 +170,7 @@ def test_a_plan_does_what_indexing_does(seed):
     planner = Planner([source.geometry for source in sources], local.geometry)
     plan = planner.plan(theirs, target, range(cached, tokens), zero_rest=zero_rest)
     for rank, pieces in plan.reads.items():
-        carry_out(pieces, sources[rank], local)
+        carry_out(pieces.pieces(), sources[rank], local)
     carry_out(plan.zeros, None, local)
     assert all(map(torch.equal, local.pools, expected.pools))
     assert sum(pieces.total_bytes for pieces in plan.reads.values()) == needed
@@ -201,7 +201,7 @@ def test_replicated_heads_are_read_once_and_spread_over_the_replicas():
     assert [pieces.total_bytes for pieces in plan.reads.values()] == [32] * 4
 
 
-@pytest.mark.parametrize("bad", [[-1, 2], [BLOCKS, 2], [2, 2], [2**70, 1], [1], [True, False]])
+@pytest.mark.parametrize("bad", [[-1, 2], [BLOCKS, 2], [2, 2], [2**70, 1], [1], [1.0, 2.0]])
 @pytest.mark.parametrize("side", ["source", "destination"])
 def test_bad_ids_are_refused(bad, side):
     lists = {
@@ -221,7 +221,7 @@ def changed(geometry, **fields):
 def test_pages_that_cannot_be_cut_move_whole_or_not_at_all():
     whole = changed(dense(), cuttable=False)
     plan = Planner([whole], whole).plan([BlockList([1, 5])], [BlockList([7, 2])], range(5))
-    assert np.array_equal(plan.reads[0].length, [2 * 4 * 8] * 8)
+    assert np.array_equal(plan.reads[0].pieces().length, [2 * 4 * 8] * 8)
     with pytest.raises(IncompatiblePeer, match="cannot be cut, is 4 here and 8 there"):
         Planner([changed(dense(block_size=8), cuttable=False)], whole)
 
@@ -244,3 +244,25 @@ def test_a_geometry_that_leaves_its_storage_is_refused():
     dense().check_within(AddressMap([(0, size)], "it"), "it")
     with pytest.raises(OutOfBounds, match="layer a3"):
         dense().check_within(AddressMap([(0, size - 1)], "it"), "it")
+
+
+def test_layers_that_share_their_kv_move_once():
+    geometry = dense(layers=1)
+    alias = msgspec.structs.replace(geometry.layers[0], name="borrower")
+    sharing = msgspec.structs.replace(geometry, layers=(*geometry.layers, alias))
+    assert count_pieces(sharing, sharing, [5, 9], [1, 7]) == 2
+
+
+def test_windows_and_states_wait_for_the_closing_read():
+    kinds = [Kind(["full"], 1, 8, 0), Kind(["window"], 1, 8, 1), Kind(["state"], 1, 8, 2)]
+    groups = [Group(block_size=4, **kind) for kind in ({}, {"windowed": True}, {"recurrent": True})]
+    geometry = build_rank(kinds, groups, "LBHNC", 1, 0, 1).geometry
+    blocks = [BlockList([1, 2, 3]), BlockList([4, 5], 1), BlockList([6])]
+
+    def bytes_by_group(tokens, closing):
+        plan = Planner([geometry], geometry).plan(blocks, blocks, tokens, closing=closing)
+        pieces = plan.reads[0].pieces()
+        return [int(pieces.length[pieces.source >> 44 == group].sum()) for group in range(3)]
+
+    assert bytes_by_group(range(6), closing=range(0)) == [6 * 8, 0, 0]
+    assert bytes_by_group(range(6, 10), closing=range(10)) == [4 * 8, 6 * 8, 3 * 8]

@@ -14,7 +14,7 @@ import torch
 
 from ...core.address import Address, Hosts
 from ...core.errors import BadMessage
-from ...core.memory import MemoryDesc, Pieces
+from ...core.memory import Lattice, MemoryDesc, Pieces
 from ...core.settings import Settings, TransportName
 from ...device.storage import Storage
 from ...handshake.secret import Secret
@@ -55,6 +55,10 @@ class Link(ABC):
         `deadline` (on `time.monotonic`), nothing writes the destination any more, and the engine
         closes the link. Transports without rails return an empty mapping.
         """
+
+    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
+        """What the engine calls. Override it to save spelling out the pieces."""
+        return self.read(lattice.pieces(), deadline)
 
     def rails(self) -> list[dict[str, Any]]:
         """The rails and their state, as JSON. Any thread may ask."""

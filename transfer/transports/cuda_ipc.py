@@ -12,7 +12,7 @@ import msgspec
 
 from ...core import wire
 from ...core.errors import CudaFailure, KVRailError, TransportUnavailable
-from ...core.memory import AddressMap, MemoryDesc, Pieces
+from ...core.memory import AddressMap, Lattice, MemoryDesc, Pieces
 from ...device import cuda, sharing
 from ...device.gpudirect import is_virtual_memory
 from ...device.gpus import describe_gpu
@@ -158,9 +158,12 @@ class CudaIpcLink(Link):
             self._resources = resources.pop_all()
 
     def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
+        return self.read_lattice(Lattice.of(pieces), deadline)
+
+    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         # A kernel cannot be stopped, but neither can a peer make it wait.
         try:
-            self._copier.start(pieces, self._source, self._transport.storages.map)
+            self._copier.start(lattice, self._source, self._transport.storages.map)
         finally:
             self._copier.wait()
         return {}

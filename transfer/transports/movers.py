@@ -49,17 +49,17 @@ class CudaMover:
         def send_oldest() -> Stage:
             stage, size = filling[0]
             stage.wait()
-            stream.send(stage.buffer[:size].data, deadline)
+            stream.send(stage.buffer[:size], deadline)
             return filling.popleft()[0]
 
         try:
-            for chunk in chunks(addresses, lengths):
+            for chunk in chunks(addresses, lengths, pool):
                 if not filling:
                     stage = self._sending.take(deadline)
                 else:
                     stage = (len(filling) == 1 and self._sending.take_spare()) or send_oldest()
-                filling.append((stage, chunk.total_bytes))
-                stage.start_gather(chunk, pool)
+                filling.append((stage, chunk.size))
+                stage.start_gather(chunk)
             while filling:
                 self._sending.give_back(send_oldest())
         finally:
@@ -69,18 +69,30 @@ class CudaMover:
     def receive(
         self, stream: Stream, addresses: Int64s, lengths: Int64s, pool: AddressMap, deadline: float
     ) -> None:
-        held = deque([self._receiving.take(deadline)])
+        held: deque[Stage] = deque()
+
+        def give_all_back() -> None:
+            while held:
+                held[0].wait()
+                self._receiving.give_back(held.popleft())
+
         try:
-            for number, chunk in enumerate(chunks(addresses, lengths)):
-                if number == 1 and (spare := self._receiving.take_spare()):
+            for chunk in chunks(addresses, lengths, pool):
+                # A stream that waits for its sender holds no stage. If it did, both sides could
+                # spend their budgets on different streams, and each wait for the other.
+                if not stream.has_input():
+                    give_all_back()
+                    stream.wait_for_input(deadline)
+                if not held:
+                    held.append(self._receiving.take(deadline))
+                elif len(held) == 1 and (spare := self._receiving.take_spare()):
                     held.appendleft(spare)
                 stage = held[0]
                 stage.wait()
-                stream.receive_into(stage.buffer[: chunk.total_bytes].data, deadline)
-                stage.start_scatter(chunk, pool)
+                stream.receive_into(stage.buffer[: chunk.size], deadline)
+                stage.start_scatter(chunk)
                 held.rotate()
-            for stage in held:
-                stage.wait()
+            give_all_back()
         finally:
             for stage in held:
                 self._receiving.give_back(stage)

@@ -59,8 +59,13 @@ class Stream:
         self._input = select.poll()
         self._input.register(connection, select.POLLIN)
 
-    def wait_for_input(self) -> None:
-        self._input.poll()
+    def has_input(self) -> bool:
+        return bool(self._input.poll(0))
+
+    def wait_for_input(self, deadline: float | None = None) -> None:
+        seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
+        if not self._input.poll(seconds and 1000 * seconds):
+            raise TimeoutError("the deadline passed")
 
     def send(self, data: bytes | memoryview, deadline: float) -> None:
         rest = memoryview(data)

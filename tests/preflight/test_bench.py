@@ -1,0 +1,69 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from kvrail.cli.main import app
+from kvrail.preflight.bench.cases import PAGES, Case
+from kvrail.preflight.bench.pools import Pool
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", "--device=cpu", "--seconds=0", *arguments])
+
+
+@pytest.mark.parametrize("page", ["8k", "sliced"])
+def test_the_check_notices_one_wrong_bit_anywhere(page):
+    case, cpu = Case(page, 40, requests=2), torch.device("cpu")
+    source, pool = (Pool(PAGES[page], case.pool_blocks, cpu, filled=f) for f in (True, False))
+    requests = case.draw(1, case.pool_blocks)
+    for name, layer in pool.layers.items():
+        for theirs, ours in requests:
+            layer[ours] = source.layers[name][theirs, :1]
+            layer[ours[-1], :, 8:] = 0
+    assert pool.holds(requests, case.tokens)
+    for block in range(case.pool_blocks):
+        pool.layers["layer.31"][block, 0, -1, -1] ^= 1
+        assert not pool.holds(requests, case.tokens)
+        pool.layers["layer.31"][block, 0, -1, -1] ^= 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("--tokens=0", "--tokens"),
+        ("--transport=pigeon", "pigeon"),
+        ("--tokens=1000000000", "GiB"),
+        ("--device=cuda:99", "cuda:99"),
+        ("--plot=/no/such/folder/plot.png", "cannot write a plot"),
+    ],
+)
+def test_bad_input_is_named(argument, named):
+    result = bench(argument)
+    assert result.exit_code == 2
+    assert named in result.output
+
+
+@pytest.mark.slow
+def test_a_forced_transport_that_cannot_work_is_an_error():
+    result = bench("--transport=cuda_ipc", "--tokens=16", "--json")
+    assert result.exit_code == 1
+    assert json.loads(result.stdout)["error"]["code"] == "transport_unavailable"
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+@pytest.mark.timeout(300)
+def test_kvrail_nixl_and_the_ceiling_move_the_same_case(tmp_path):
+    case = "--tokens=100", "--page=8k", "--order=scattered", "--requests=2", "--transport=tcp"
+    result = bench(*case, "--compare=nixl", "--busy", "--json", f"--plot={tmp_path}/plot.svg")
+    assert result.exit_code == 0, result.output
+    (row,) = json.loads(result.stdout)["results"]
+    expected = {"transport": "tcp", "device": "cpu", "tokens": 100, "bytes": 2 * 100 * 32 * 512}
+    assert expected.items() <= row.items()
+    assert 0 < row["pieces"] <= 2 * 7 * 32
+    assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["median_ms"] / 1e6, rel=0.01)
+    assert (row["verified"], row["nixl"]["verified"]) == (True, True)
+    assert row["ceiling"]["name"] == "raw sockets"
+    assert "NIXL" in (tmp_path / "plot.svg").read_text()
