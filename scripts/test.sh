@@ -1,0 +1,27 @@
+#!/bin/bash
+# usage: test.sh [PYTEST ARGUMENTS]
+#
+# Installs what the tests need and runs them all: real vLLM on the CPU, real verbs in emulated
+# guests and, on a machine with a GPU, the stock vLLM on that. For Debian 12, as root or with sudo.
+# Slow builds stay in ${KVRAIL_CACHE:-~/.cache/kvrail}.
+set -euo pipefail
+. "$(dirname "$0")/environment.sh"
+cd "$ROOT"
+
+need ip iproute2
+need git git
+
+run_tests() (
+  use_environment "$1" dev
+  scripts/install-pyverbs.sh
+  say "running the tests"
+  python -m pytest --durations=15 -m "$2" "${@:3}"
+)
+
+if has_gpu; then
+  run_tests cpu "not (gpu or nic)" "$@"
+  run_tests gpu "gpu or nic" "$@"
+else
+  run_tests cpu "" "$@"
+fi
+say "all tests passed"
