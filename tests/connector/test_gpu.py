@@ -1,11 +1,14 @@
 """Real vLLM engines on one GPU. All start at once, as each takes a minute."""
 
+import base64
+import io
 import json
 from contextlib import ExitStack
 
 import pytest
+import torch
 
-from tests.support.handoff import check_hand_off
+from tests.support.handoff import check_hand_off, loaded
 from tests.support.servers import Server, prompt, running
 from tests.support.waiting import eventually
 
@@ -20,8 +23,8 @@ TCP = {"settings": {"transport": "tcp"}}
 TRITON = ("--attention-backend", "TRITON_ATTN")
 FP8 = ("--kv-cache-dtype", "fp8")
 ENGINES = {
-    "plain": ("dense", (), {}),
-    "twin": ("dense", (), {"settings": {"verify": "all"}}),
+    "plain": ("dense", ("--enable-prompt-embeds",), {}),
+    "twin": ("dense", ("--enable-prompt-embeds",), {"settings": {"verify": "all"}}),
     "tcp": ("dense", (), TCP),
     "token-major 48": ("dense", ("--block-size", 48), layout("LBNHC")),
     "triton tcp 80": ("dense", ("--block-size", 80, *TRITON), TCP | layout("LHBNC")),
@@ -87,6 +90,20 @@ def test_an_fp8_cache_is_not_read_as_bfloat16(engine):
     assert engine("plain").post(tokens, engine("fp8").prefill(tokens)).status_code == 500
     assert "incompatible_peer" in engine("plain").log
     assert "fp8_e4m3, k scale [1.0], v scale [1.0] there" in engine("plain").log
+
+
+def test_a_ticket_holds_only_for_its_own_embeddings(engine):
+    def embedded(seed):
+        buffer = io.BytesIO()
+        torch.save(torch.randn(40, 256, generator=torch.Generator().manual_seed(seed)), buffer)
+        return {"prompt_embeds": base64.b64encode(buffer.getvalue()).decode()}
+
+    prefill, decode = engine("plain"), engine("twin")
+    params, before = prefill.prefill(None, **embedded(1)), loaded(decode)
+    decode.tokens(None, params, **embedded(2))
+    assert eventually(lambda: decode.metric("kvrail_local_prefills_total", reason="other_prompt"))
+    decode.tokens(None, params, **embedded(1))
+    assert eventually(lambda: loaded(decode) == before + 39)
 
 
 def test_a_real_cache_is_eligible_and_exports_as_a_dma_buf(engine):

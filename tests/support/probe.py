@@ -4,6 +4,7 @@ import json
 import os
 import time
 from pathlib import Path
+from timeit import timeit
 
 import torch
 
@@ -28,6 +29,52 @@ class Probe:
             _save(self, folder, [(blocks.ids, blocks.first) for blocks in load.blocks])
 
         Loader.start = start_and_watch
+
+    def hold_last_chunk(self, arguments):
+        """Keep the step that would bring a prefill to `tokens` from running until `file` exists."""
+        tokens, file = json.loads(arguments)
+        execute, seen = self.model_runner.execute_model, 0
+
+        def hold_and_execute(step, *more, **named):
+            nonlocal seen
+            seen += step.total_num_scheduled_tokens
+            if seen >= tokens:
+                self.model_runner.execute_model = execute
+                while not os.path.exists(file):
+                    time.sleep(0.01)
+            return execute(step, *more, **named)
+
+        self.model_runner.execute_model = hold_and_execute
+
+    def time_hooks(self, _):
+        """Microseconds for each side's hooks in a step with no transfer."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+        from vllm.v1.core.sched.output import KVConnectorBlockState, SchedulerOutput
+
+        worker, step = get_kv_transfer_group(), SchedulerOutput.make_empty()
+        step.kv_connector_block_state = KVConnectorBlockState(set(), list, {})
+        cache_config = self.model_runner.kv_cache_config
+        scheduler = type(worker)(self.vllm_config, KVConnectorRole.SCHEDULER, cache_config)
+        work = scheduler.build_connector_meta(step)
+
+        def in_scheduler():
+            scheduler.build_connector_meta(step)
+            scheduler.get_kv_connector_stats()
+
+        def in_worker():
+            worker.handle_preemptions(work)
+            worker.bind_connector_metadata(work)
+            worker.start_load_kv(None)
+            worker.wait_for_save()
+            worker.get_transfer_results(set())
+            worker.get_kv_connector_stats()
+            worker.clear_connector_metadata()
+
+        sides = (in_scheduler, in_worker)
+        times = {side.__name__: round(100 * timeit(side, number=10_000), 1) for side in sides}
+        scheduler.shutdown()
+        return times
 
     def describe_memory(self, _):
         """What the hardware checks say of the real cache."""

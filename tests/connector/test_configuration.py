@@ -1,0 +1,154 @@
+"""What is read from vLLM's real configuration objects, without starting an engine."""
+
+import copy
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvrail.core.errors import InvalidSetting, Unsupported
+from kvrail.core.geometry import BlockList, Geometry, Group
+from kvrail.core.settings import Settings
+from kvrail.transfer.layers import attention_layer
+from kvrail.transfer.planner import Planner
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+
+
+def configure(model, **arguments):
+    from vllm.config import KVTransferConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    transfer = KVTransferConfig(kv_connector="KVRailConnector", kv_role="kv_both")
+    arguments = {"dtype": "float32", "skip_tokenizer_init": True, **arguments}
+    return EngineArgs(str(model), kv_transfer_config=transfer, **arguments).create_engine_config()
+
+
+def cache_config(manager="FullAttentionManager", **spec):
+    from vllm.v1 import kv_cache_interface as interface
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    kind = getattr(managers, manager)
+    shape = {"block_size": 16, "num_kv_heads": 4, "head_size": 64, "dtype": torch.float32}
+    specs = {"layer": interface.AttentionSpec(**shape | spec)}
+    group = interface.KVCacheGroup(specs, interface.ManagerConfig(kind, kind.Params()), 16)
+    return interface.KVCacheConfig(8, [], [group])
+
+
+@pytest.fixture(scope="module")
+def dense(models):
+    return configure(models / "dense")
+
+
+def test_the_fingerprint_names_what_differs_and_ignores_the_folder(dense, models, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    from kvrail.connector.fingerprint import fingerprint
+
+    def differences(config):
+        ours, theirs = fingerprint(dense), fingerprint(config)
+        return {field for field in ours | theirs if ours.get(field) != theirs.get(field)}
+
+    moved = shutil.copytree(models / "dense", tmp_path / "moved")
+    assert differences(configure(moved, max_model_len=512)) == set()
+    assert differences(configure(moved, dtype="bfloat16")) == {"dtype"}
+    assert differences(configure(moved, hf_overrides={"rms_norm_eps": 0.1})) == {
+        "config.rms_norm_eps"
+    }
+    quantised = copy.deepcopy(dense)
+    quantised.model_config.quantization = "fp8"
+    quantised.model_config.hf_config._commit_hash = "0123abc"
+    assert differences(quantised) == {"quantization", "revision"}
+
+    weights = {name: w.clone() for name, w in load_file(moved / "model.safetensors").items()}
+    weights["model.layers.2.self_attn.k_proj.weight"] *= 1.5
+    save_file(weights, moved / "model.safetensors")
+    assert differences(configure(moved)) == {"weights"}
+
+
+def test_all_that_is_unsupported_is_named_at_once(dense):
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    from kvrail.connector.deployment import profile_of
+
+    assert profile_of(dense, cache_config(), Settings()).groups == (Group(block_size=16),)
+    config = copy.deepcopy(dense)
+    config.parallel_config.decode_context_parallel_size = 2
+    config.parallel_config.data_parallel_size = 2
+    cache = cache_config("CrossAttentionManager", kv_quant_mode=KVQuantMode.NVFP4)
+    with pytest.raises(Unsupported) as refusal:
+        profile_of(config, cache, Settings(overlap=True))
+    for part in ("decode_context_parallel_size is 2", "overlap with", "CrossAttention", "NVFP4"):
+        assert part in str(refusal.value)
+    config.parallel_config.decode_context_parallel_size = 1
+    with pytest.raises(InvalidSetting, match="port_range"):
+        profile_of(config, cache_config(), Settings(port=5000))
+
+
+def test_an_unknown_setting_stops_start_up(dense):
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+    from kvrail.connector import KVRailConnector
+
+    config = copy.deepcopy(dense)
+    config.kv_transfer_config.kv_connector_extra_config = {"transprot": "tcp"}
+    with pytest.raises(InvalidSetting, match="Did you mean 'transport'"):
+        KVRailConnector(config, KVConnectorRole.WORKER, cache_config())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "port"),
+    [([], 28_000), (["--port", "8100"], 28_100), (["--port=28100", "-pp", "2"], 23_100)],
+)
+def test_with_overlap_the_port_follows_the_servers(dense, monkeypatch, arguments, port):
+    from kvrail.connector.deployment import fixed_port
+
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", *arguments])
+    assert fixed_port(dense, Settings()) is None
+    assert fixed_port(dense, Settings(overlap=True)) == port
+    assert fixed_port(dense, Settings(overlap=True, port=7)) == 7
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(1, 2), (4, 2), (2, 4)])
+@pytest.mark.parametrize(("kind", "groups"), [("MAMBA2", 1), ("MAMBA2", 4), ("GDN_ATTN", 4)])
+def test_a_recurrent_state_is_resharded_part_by_part(ours, theirs, kind, groups):
+    """Each rank's page is cut from one whole state, by the rules of vLLM's layers."""
+    from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+    from vllm.v1.kv_cache_interface import MambaSpec
+
+    from kvrail.connector.states import state_layers
+
+    values, matrices = torch.randn(3, 8 * 6), torch.randn(8, 6, 5)
+    first, second = torch.randn(2, 3, groups * 5)
+
+    def rank(shard, shards):
+        x = values.chunk(shards, 1)[shard]
+        b, c = (t if groups == 1 else t.chunk(shards, 1)[shard] for t in (first, second))
+        convolution = torch.cat((x, b, c) if kind == "MAMBA2" else (b, c, x), 1)
+        states = convolution, matrices.chunk(shards)[shard]
+        page = torch.cat([state.flatten() for state in states]).view(torch.uint8)
+        shapes, mamba_type = tuple(s.shape for s in states), MambaAttentionBackendEnum[kind]
+        spec = MambaSpec(16, shapes, (torch.float32,) * 2, mamba_type=mamba_type)
+        module = SimpleNamespace(norm=SimpleNamespace(group_size=8 * 6 // groups))
+        whole = attention_layer("mixer", page[None, None, None], 0)
+        layers = tuple(state_layers(whole, spec, module, shard, shards))
+        group = Group(block_size=16, recurrent=True)
+        geometry = Geometry(
+            num_blocks=1, groups=(group,), layers=layers, shard=shard, shards=shards
+        )
+        return geometry, page.numpy()
+
+    sources = [rank(shard, theirs) for shard in range(theirs)]
+    for shard in range(ours):
+        local, expected = rank(shard, ours)
+        planner = Planner([geometry for geometry, _ in sources], local)
+        filled = np.zeros_like(expected)
+        for number, lattice in planner.plan(
+            [BlockList([0])], [BlockList([0])], range(9)
+        ).reads.items():
+            for start, at, length in zip(*lattice.pieces(), strict=True):
+                filled[at : at + length] = sources[number][1][start : start + length]
+        assert np.array_equal(filled, expected)

@@ -1,0 +1,87 @@
+"""A dense model with pipeline and data parallelism, LoRA and MultiConnector."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.handoff import assert_nothing_pinned, check_hand_off, loaded
+from tests.support.servers import PREFILL, Server, prompt, running
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+
+def write_adapter(folder):
+    folder.mkdir()
+    about = {"peft_type": "LORA", "r": 8, "lora_alpha": 32, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(about))
+    random = torch.Generator().manual_seed(0)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{side}.weight": 0.1
+        * torch.randn(shape, generator=random)
+        for layer in range(4)
+        for side, shape in (("A", (8, 256)), ("B", (256, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    return ("--enable-lora", "--lora-modules", f"adapter={folder}")
+
+
+@pytest.fixture(scope="module")
+def engines(models, logs):
+    dense = models / "dense"
+    # The fingerprint must not depend on where a model lies.
+    moved = shutil.copytree(dense, logs / "elsewhere")
+    lora = write_adapter(logs / "adapter")
+    member = {
+        "kv_connector": "KVRailConnector",
+        "kv_connector_module_path": "kvrail.connector",
+        "kv_role": "kv_both",
+    }
+    multi = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": [member]},
+    }
+    servers = {
+        "multi": Server(moved, logs / "multi", *lora, transfer_config=multi),
+        "pp2": Server(dense, logs / "pp2", "-pp", 2, *lora),
+        "dp2": Server(dense, logs / "dp2", "-dp", 2),
+    }
+    with running(*servers.values()):
+        yield servers
+
+
+@pytest.mark.parametrize(("source", "target"), [("multi", "pp2"), ("pp2", "multi")])
+def test_unlike_pipelines_give_equal_bytes_and_tokens(engines, source, target, tmp_path):
+    for length in (129, 300):
+        tokens = prompt(length, seed=f"{source} {target} {length}")
+        check_hand_off(engines[source], engines[target], tokens, tmp_path)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_data_parallel_rank_is_an_engine_of_its_own(engines, rank):
+    both, other = engines["dp2"], engines["multi"]
+
+    def on_rank(number, tokens, params, **fields):
+        both.http.headers["X-data-parallel-rank"] = str(number)
+        return both.complete(tokens, params, **fields)
+
+    tokens = prompt(200, seed=f"dp {rank}")
+    params = on_rank(rank, tokens, PREFILL, max_tokens=1)["kv_transfer_params"]
+    answer = on_rank(1 - rank, tokens, params)["choices"][0]["token_ids"]
+    assert [answer] == other.alone(tokens)
+    assert eventually(lambda: both.metric("kvrail_loads_total", engine=str(1 - rank)) == 1)
+    assert_nothing_pinned(both)
+
+
+def test_a_ticket_holds_only_for_its_own_adapter(engines):
+    prefill, decode = engines["multi"], engines["pp2"]
+    tokens = prompt(150, seed="lora")
+    params, before = prefill.prefill(tokens, model="adapter"), loaded(decode)
+    plain = decode.tokens(tokens, params)
+    adapted = decode.tokens(tokens, params, model="adapter")
+    assert eventually(lambda: loaded(decode) == before + 149)
+    assert adapted == decode.alone(tokens, model="adapter") != plain == decode.alone(tokens)
