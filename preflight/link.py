@@ -21,7 +21,7 @@ from ..core.errors import (
     PeerUnreachable,
     WrongState,
 )
-from ..core.memory import Pieces
+from ..core.memory import Lattice, Pieces
 from ..core.settings import Settings
 from ..device.eligibility import require_registrable
 from ..handshake.client import ControlClient
@@ -136,7 +136,7 @@ class _Reader:
     def fill(self, report: LinkReport) -> None:
         channel = self._channel
         try:
-            report.gb_per_s = self._time(channel.read)
+            report.gb_per_s = self._time(self._read_together)
         finally:
             report.rails = msgspec.convert(channel.status()["rails"], list[RailReport])
             report.passed_over = {name: error.summary for name, error in channel.losers.items()}
@@ -151,12 +151,15 @@ class _Reader:
     def close(self) -> None:
         self._channel.close()
 
+    def _read_together(self, pieces: Pieces, deadline: float) -> None:
+        self._channel.read(Lattice.of(pieces), deadline)
+
     def _test_alone(self, rail: RailReport) -> None:
         def read(pieces: Pieces, deadline: float) -> Mapping[str, int]:
             link = self._channel.link()
             if not isinstance(link, RdmaLink):
                 raise self._channel.losers["rdma"]
-            return link.read_over(rail.name, pieces, deadline)
+            return link.read_directly(pieces, deadline, only=rail.name)
 
         try:
             rail.gb_per_s, rail.verified = self._time(read), True

@@ -1,13 +1,13 @@
 """From pool addresses to the addresses and keys that each NIC wants."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ..core.errors import BadMessage
-from ..core.memory import OFFSET_MASK, STORAGE_BITS, Int64s, Pieces
+from ..core.memory import OFFSET_MASK, STORAGE_BITS, AddressMap, Int64s, Pieces
 
 _Offset = Annotated[int, msgspec.Meta(ge=0, le=OFFSET_MASK)]
 _Address = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -56,6 +56,13 @@ class KeyMap:
         """The NIC's addresses, and their keys."""
         shifts, keys = self._nics[nic]
         return pool_addresses + shifts[regions], keys[regions]
+
+
+class Pool(NamedTuple):
+    """One side's registered memory."""
+
+    bounds: AddressMap
+    keys: KeyMap
 
 
 def cut_at_seams(pieces: Pieces, source_seams: Int64s, destination_seams: Int64s) -> Pieces:

@@ -14,13 +14,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from kvrail.core.memory import AddressMap, Pieces
+from kvrail.core.memory import AddressMap, Lattice, Pieces
 from kvrail.rdma.covering import Covering
 from kvrail.rdma.keys import KeyMap, Keys
 from kvrail.rdma.posting import borrowed_chain
 from kvrail.rdma.work import Work
 from kvrail.transfer.engine import TransferEngine
-from kvrail.transfer.transports.rdma_bounce import copy_on_host
+from kvrail.transfer.transports.rdma_buffers import copy_on_host
 from tests.rdma.sides import PATIENT
 from tests.support.guests import two_nodes
 
@@ -39,14 +39,14 @@ def median_seconds(job, clock=time.thread_time):
     return statistics.median(seconds)
 
 
-def prepare(pieces):
-    """All that a read does for its pieces, but for ibv_post_send itself."""
+def prepare(lattice):
+    """All that a read does for its pieces, but for ibv_post_send itself and any scatter."""
     pool = AddressMap([(0, 64 * GIB)], "the pool")
-    pool.resolve(pieces.source, pieces.length)
-    pool.resolve(pieces.destination, pieces.length)
-    covering = Covering.of(pieces)
+    covering = Covering(lattice)
     requests = 0
-    for reads in [r.reads for r in covering.rounds(16 * MIB)] if covering else [pieces]:
+    for reads in [each.reads for each in covering.rounds(16 * MIB)] or [covering.rest]:
+        pool.resolve(reads.source, reads.length)
+        pool.resolve(reads.destination, reads.length)
         work = Work(reads, _KEYS, _KEYS, rails=2)
         for batch in work.waiting:
             with borrowed_chain() as chain:
@@ -59,6 +59,7 @@ def host():
     order = np.random.default_rng(0).permutation
     count = GIB // (16 * KIB)
     pages = Pieces(order(count) * 16 * KIB, order(count) * 16 * KIB, np.full(count, 16 * KIB))
+    pages = Lattice.of(pages)
     rate = count / median_seconds(partial(prepare, pages)) / 1e6
     print(f"1 GiB in scattered 16 KiB pieces: {rate:.1f} million work requests a CPU second")
 
@@ -69,14 +70,14 @@ def host():
     print(f"  while another thread never lets go of the GIL: {rate:.1f} million a second")
 
     # One of eight ranks reads its head of 8,192 tokens of 32 token-major layers.
-    slots, blocks = np.arange(32 * 16)[:, None], order(512)[None, :] * 32 * 16
-    tiny = Pieces(*((slots + blocks).ravel() * size for size in (4096, 512)), np.full(1 << 18, 512))
+    slots, blocks = np.arange(32 * 16), order(512) * 32 * 16
+    tiny = Lattice(*(Pieces(at * 4096, at * 512, np.full(512, 512)) for at in (slots, blocks)))
     rate = tiny.size / median_seconds(partial(prepare, tiny)) / 1e6
     print(f"128 MiB in 512-byte pieces: {rate:.1f} million pieces a CPU second")
     print(f"  in {prepare(tiny)} work requests")
     buffer, cache = np.ones(16 * MIB, np.uint8), np.ones(128 * MIB, np.uint8)
     maps = [AddressMap([(array.ctypes.data, array.size)], "memory") for array in (buffer, cache)]
-    scatters = [each.scatter for each in Covering.of(tiny).rounds(buffer.size)]
+    scatters = [each.scatter.pieces() for each in Covering(tiny).rounds(buffer.size)]
     seconds = median_seconds(lambda: [copy_on_host(pieces, *maps) for pieces in scatters])
     print(f"  scattered into host memory at {cache.size / seconds / 1e9:.1f} GB/s")
 

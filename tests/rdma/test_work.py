@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrail.core.errors import BadMessage
-from kvrail.core.memory import AddressMap, Pieces
+from kvrail.core.memory import AddressMap, Lattice, Pieces
 from kvrail.rdma.covering import Covering
 from kvrail.rdma.keys import KeyMap, Keys
 from kvrail.rdma.work import Work
-from kvrail.transfer.transports.rdma_bounce import copy_on_host
+from kvrail.transfer.transports.rdma_buffers import copy_on_host
 
 SIZE = 1 << 21
 SOURCE = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
@@ -62,11 +62,24 @@ def test_batches_stay_within_regions_and_limits(seed, count, remote, local, rail
     assert np.array_equal(cache, copy(pieces, SOURCE, np.zeros(SIZE, np.uint8)))
 
 
-@given(seeds, st.sampled_from([20_000, 300_000, 2 * SIZE]))
-@settings(max_examples=15, deadline=None)
-def test_covering_ranges_deliver_the_same_bytes(seed, buffer_bytes):
-    pieces = random_pieces(seed, 1500, [1, 7, 256, 256, 256, 256, 1000, 4095, 4096])
-    covering = Covering.of(pieces)
+def random_lattice(seed):
+    """Blocks of 16 KiB, from each of which the same few cells are wanted, and loose pieces."""
+    random = np.random.default_rng(seed)
+    cell, blocks = int(random.choice([7, 64, 256])), random.permutation(SIZE >> 16)[:20]
+    cells = random.permutation(48)[:30]
+    rows = Pieces(cells * 300 + cells // 24 * SIZE // 2, np.arange(30) * cell, cells * 0)
+    columns = Pieces(blocks << 14, np.arange(20) * 30 * cell, np.full(20, cell))
+    loose = random_pieces(seed, random.choice([1, 1000]), [1, 7, 256, 256, 256, 1000, 4095, 4096])
+    return Lattice(rows, columns, loose._replace(destination=loose.destination + 600 * cell))
+
+
+@given(seeds, st.sampled_from([9_000, 300_000, 2 * SIZE]), st.booleans())
+@settings(max_examples=25, deadline=None)
+def test_covering_ranges_deliver_the_same_bytes(seed, buffer_bytes, factored):
+    lattice = random_lattice(seed)
+    pieces = lattice.pieces()
+    covering = Covering(lattice if factored else Lattice.of(pieces))
+    assert covering.covers_any
     buffer, cache = np.zeros(buffer_bytes, np.uint8), np.zeros(SIZE, np.uint8)
     maps = [AddressMap([(array.ctypes.data, array.size)], "memory") for array in (buffer, cache)]
     for reads, scatter in covering.rounds(buffer_bytes):
@@ -74,7 +87,7 @@ def test_covering_ranges_deliver_the_same_bytes(seed, buffer_bytes):
         assert (reads.source + reads.length).max() <= (pieces.source + pieces.length).max()
         buffer[:] = 0
         copy(reads, SOURCE, buffer)
-        copy_on_host(scatter, *maps)
+        copy_on_host(scatter.pieces(), *maps)
     copy(covering.rest, SOURCE, cache)
     assert np.array_equal(cache, copy(pieces, SOURCE, np.zeros(SIZE, np.uint8)))
 
@@ -84,7 +97,10 @@ def test_covering_ranges_deliver_the_same_bytes(seed, buffer_bytes):
 )
 def test_few_large_or_distant_pieces_are_read_as_they_are(count, length, stride):
     starts = np.arange(count) * stride
-    assert Covering.of(Pieces(starts, starts, np.full(count, length))) is None
+    pieces = Pieces(starts, starts, np.full(count, length))
+    for lattice in (Lattice.of(pieces), Lattice(pieces, pieces.take(slice(1)))):
+        covering = Covering(lattice)
+        assert (covering.covers_any, covering.rest.size) == (False, count)
 
 
 @pytest.mark.parametrize(

@@ -3,22 +3,21 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Annotated, Any, NamedTuple
+from contextlib import ExitStack, closing
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-import torch
 
 from ...core import wire
-from ...core.errors import CudaFailure, RegistrationError
+from ...core.errors import CudaFailure, FabricError, RegistrationError
 from ...core.log import Throttle, logger
-from ...core.memory import AddressMap, Pieces
+from ...core.memory import AddressMap, Lattice, Pieces
 from ...device import gpudirect
 from ...device.gpus import find_gpu, read_gpus
 from ...device.storage import Storage
 from ...rdma.covering import Covering
-from ...rdma.keys import KeyMap, Keys
+from ...rdma.keys import KeyMap, Keys, Pool
 from ...rdma.local_port import LocalPort
 from ...rdma.nic import Nic
 from ...rdma.pairing import MAX_PORTS, Endpoint
@@ -31,7 +30,7 @@ from ...rdma.stripe import Stripe
 from ...rdma.work import Work
 from ..pool import Storages
 from .base import Context, Link, Remote, Session, Transport
-from .rdma_bounce import Bounces, own_storage
+from .rdma_buffers import Bounces, scratch_memory
 
 # A new rail reads this much, which is two packets at the largest MTU, from the peer's scratch
 # memory into ours. Both are on the engines' devices, so that it also proves GPUDirect.
@@ -41,13 +40,6 @@ _PROBE_BYTES = 8192
 class _Card(msgspec.Struct, frozen=True):
     ports: Annotated[list[Endpoint], msgspec.Meta(min_length=1, max_length=MAX_PORTS)]
     scratch: Keys
-
-
-class _Pool(NamedTuple):
-    """One side's registered memory."""
-
-    bounds: AddressMap
-    keys: KeyMap
 
 
 class RdmaTransport(Transport):
@@ -61,10 +53,9 @@ class RdmaTransport(Transport):
         with ExitStack() as resources:
             self.ports = self._open_ports(resources)
             nics = list({port.nic.name: port.nic for port in self.ports}.values())
+            self._scratch = resources.enter_context(scratch_memory(context.device, _PROBE_BYTES))
             self._registry = Registry(nics, remote_read=context.serves, local_write=context.reads)
             resources.callback(self._registry.close)
-            memory = torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device=context.device)
-            self._scratch = own_storage(0, memory, f"scratch memory on {context.device}")
             self._registry.add(self._scratch)
             resources.callback(self._registry.remove, self._scratch)
             # The other half is left to TCP, which stands by.
@@ -98,7 +89,7 @@ class RdmaTransport(Transport):
         reach = [desc.reach.get(self.name) for desc in remote.memory]
         keys = {index: wire.unpack(packed, Keys) for index, packed in enumerate(reach) if packed}
         extents = [(0, desc.length if i in keys else 0) for i, desc in enumerate(remote.memory)]
-        theirs = _Pool(AddressMap(extents, f"the memory of {remote.address}"), KeyMap(keys, nics))
+        theirs = Pool(AddressMap(extents, f"the memory of {remote.address}"), KeyMap(keys, nics))
 
         ours = self._registry.keys(self._scratch, remote=False)
         scratches = KeyMap({0: card.scratch}, nics), KeyMap({0: ours}, ours.nics)
@@ -134,38 +125,54 @@ class RdmaTransport(Transport):
         by_device: dict[str, list[Port]] = defaultdict(list)
         for port in selection.ports[:MAX_PORTS]:
             by_device[port.device].append(port)
-        opened = []
+        opened: list[LocalPort] = []
+        refusals: list[FabricError] = []
         for ports in by_device.values():
-            nic = Nic(ports)
-            resources.callback(nic.close)
+            try:
+                nic = resources.enter_context(closing(Nic(ports)))
+            except FabricError as refusal:
+                refusals.append(refusal)
+                continue
             for port in ports:
                 gid = port.gid(settings.rdma_gid_index)
                 assert gid is not None
                 opened.append(LocalPort(nic, port, gid, torch_index))
+        if not opened:
+            raise refusals[0]
+        for refusal in refusals:
+            logger.warning("kvrail leaves out a NIC: %s", refusal)
         return opened
 
-    def _pool(self) -> _Pool:
+    def _pool(self) -> Pool:
         nics = {port.nic.name for port in self.ports}
-        return _Pool(self._storages.map, KeyMap(self._local_keys, nics))
+        return Pool(self._storages.map, KeyMap(self._local_keys, nics))
 
 
 class RdmaLink(Link):
-    def __init__(self, transport: RdmaTransport, stripe: Stripe, theirs: _Pool) -> None:
+    def __init__(self, transport: RdmaTransport, stripe: Stripe, theirs: Pool) -> None:
         self._transport, self._stripe, self._theirs = transport, stripe, theirs
 
     def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        ours = self._checked_pool(pieces)
+        return self.read_lattice(Lattice.of(pieces), deadline)
+
+    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         moved: Counter[str] = Counter()
-        covering = Covering.of(pieces)
-        if covering and self._read_covering(covering, ours, deadline, moved):
-            pieces = covering.rest
+        covering = Covering(lattice)
+        pieces = covering.rest
+        if covering.covers_any and not self._read_covering(covering, deadline, moved):
+            pieces = lattice.pieces()
         if pieces.size:
-            moved.update(self._read_directly(pieces, ours, deadline))
+            moved.update(self.read_directly(pieces, deadline))
         return moved
 
-    def read_over(self, rail: str, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        """Like `read`, over the one rail of that name, in order to test it."""
-        return self._read_directly(pieces, self._checked_pool(pieces), deadline, rail)
+    def read_directly(
+        self, pieces: Pieces, deadline: float, *, only: str | None = None
+    ) -> Mapping[str, int]:
+        """One work request for each piece. `only` names a rail, in order to test it alone."""
+        moved = self._read_into(self._transport.pool, pieces, deadline, only)
+        if self._transport.needs_flush:
+            gpudirect.flush_writes(self._transport.context.device)
+        return moved
 
     def rails(self) -> list[dict[str, Any]]:
         return self._stripe.snapshot()
@@ -173,23 +180,14 @@ class RdmaLink(Link):
     def close(self) -> None:
         self._stripe.close()
 
-    def _checked_pool(self, pieces: Pieces) -> _Pool:
-        ours = self._transport.pool
+    def _read_into(
+        self, ours: Pool, pieces: Pieces, deadline: float, only: str | None = None
+    ) -> Mapping[str, int]:
         self._theirs.bounds.resolve(pieces.source, pieces.length)
         ours.bounds.resolve(pieces.destination, pieces.length)
-        return ours
+        return self._stripe.read(pieces, self._theirs.keys, ours.keys, deadline, only=only)
 
-    def _read_directly(
-        self, pieces: Pieces, ours: _Pool, deadline: float, only: str | None = None
-    ) -> Mapping[str, int]:
-        moved = self._stripe.read(pieces, self._theirs.keys, ours.keys, deadline, only=only)
-        if self._transport.needs_flush:
-            gpudirect.flush_writes(self._transport.context.device)
-        return moved
-
-    def _read_covering(
-        self, covering: Covering, ours: _Pool, deadline: float, moved: Counter[str]
-    ) -> bool:
+    def _read_covering(self, covering: Covering, deadline: float, moved: Counter[str]) -> bool:
         """False if there is no memory for a buffer, which leaves the slow way."""
         with ExitStack() as stack:
             try:
@@ -199,8 +197,8 @@ class RdmaLink(Link):
                 self._transport.throttle.log(logging.WARNING, "bounce", message)
                 return False
             for reads, scatter in covering.rounds(bounce.size):
-                moved.update(self._stripe.read(reads, self._theirs.keys, bounce.keys, deadline))
-                bounce.scatter(scatter, ours.bounds)
+                moved.update(self._read_into(bounce.pool, reads, deadline))
+                bounce.scatter(scatter, self._transport.pool.bounds)
         return True
 
 

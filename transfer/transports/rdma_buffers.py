@@ -1,4 +1,4 @@
-"""Registered host buffers, through which tiny pieces reach the cache."""
+"""The RDMA transport's own memory: scratch for probes, and buffers for tiny pieces."""
 
 import threading
 import time
@@ -11,21 +11,39 @@ import torch
 from numpy.typing import NDArray
 
 from ...core.errors import TransferTimeout
-from ...core.memory import AddressMap, Int64s, Pieces
+from ...core.memory import AddressMap, Int64s, Lattice, Pieces
 from ...core.settings import MIB
 from ...device import cuda
 from ...device.storage import Storage
-from ...rdma.keys import KeyMap
+from ...rdma.keys import KeyMap, Pool
 from ...rdma.nic import Nic
 from ...rdma.registry import Registry
 from ..copier import Copier, allocate_pinned
 
 _BOUNCE_BYTES = 16 * MIB
+# A smaller allocation need not begin at a page.
+_GPU_PAGE_BYTES = 2 * MIB
 
 
 def own_storage(index: int, tensor: torch.Tensor, label: str) -> Storage:
     """Memory that the transport registers for itself."""
     return Storage(index, tensor.data_ptr(), tensor.nbytes, tensor, label, call_site="kvrail")
+
+
+@contextmanager
+def scratch_memory(device: torch.device, size: int) -> Iterator[Storage]:
+    label = f"scratch memory on {device}"
+    if device.type == "cpu":
+        yield own_storage(0, torch.zeros(size, dtype=torch.uint8), label)
+        return
+    # Not from torch, whose allocator may be one that remaps while the cache's is not.
+    with cuda.current(device):
+        pointer = int(cuda.check(cuda.driver().cuMemAlloc(_GPU_PAGE_BYTES), f"allocating {label}"))
+    try:
+        yield Storage(0, pointer, size, torch.empty(0, device=device), label, call_site="kvrail")
+    finally:
+        with cuda.current(device):
+            cuda.driver().cuMemFree(pointer)
 
 
 class Bounce:
@@ -50,15 +68,18 @@ class Bounce:
             self.registry.add(storage)
             resources.callback(self.registry.remove, storage)
             keys = self.registry.keys(storage, remote=False)
-            self.keys = KeyMap({0: keys}, keys.nics)
-            self._map = AddressMap([(storage.base, size)], storage.label)
+            bounds = AddressMap([(storage.base, size)], storage.label)
+            self.pool = Pool(bounds, KeyMap({0: keys}, keys.nics))
             self._resources = resources.pop_all()
 
-    def scatter(self, pieces: Pieces, pool: AddressMap) -> None:
-        if self._copier:
-            self._copier.copy(pieces, self._map, pool)
-        else:
-            copy_on_host(pieces, self._map, pool)
+    def scatter(self, lattice: Lattice, cache: AddressMap) -> None:
+        if not self._copier:
+            copy_on_host(lattice.pieces(), self.pool.bounds, cache)
+            return
+        try:
+            self._copier.start(lattice, self.pool.bounds, cache)
+        finally:
+            self._copier.wait()
 
     def close(self) -> None:
         self._resources.close()
