@@ -43,12 +43,14 @@ def chunks(addresses: Int64s, lengths: Int64s, pool: AddressMap) -> list[Chunk]:
     marks = np.arange(0, total, STAGE_BYTES)
     owners = starts.searchsorted(marks, "right") - 1
     skips = marks - starts[owners]
-    owners, skips = owners[skips > 0], skips[skips > 0]
-    addresses, pointers, starts = (
-        np.insert(values, owners + 1, values[owners] + skips)
-        for values in (addresses, pointers, starts)
-    )
-    pieces = Pieces(addresses, starts % STAGE_BYTES, np.diff(starts, append=total))
+    if np.count_nonzero(skips):
+        owners, skips = owners[skips > 0], skips[skips > 0]
+        addresses, pointers, starts = (
+            np.insert(values, owners + 1, values[owners] + skips)
+            for values in (addresses, pointers, starts)
+        )
+        lengths = np.diff(starts, append=total)
+    pieces = Pieces(addresses, starts % STAGE_BYTES, lengths)
     bounds = pairwise([*starts.searchsorted(marks).tolist(), len(starts)])
     return [
         Chunk(pool, pieces.take(slice(*run)), pointers[slice(*run)], min(total - at, STAGE_BYTES))

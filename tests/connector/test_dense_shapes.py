@@ -45,10 +45,12 @@ def engines(models, logs):
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"connectors": [member]},
     }
+    dp2 = ("-dp", 2, "--api-server-count", 1)
     servers = {
         "multi": Server(moved, logs / "multi", *lora, transfer_config=multi),
         "pp2": Server(dense, logs / "pp2", "-pp", 2, *lora),
-        "dp2": Server(dense, logs / "dp2", "-dp", 2),
+        # With this variable present, at any value, CPU ranks may share a NUMA node.
+        "dp2": Server(dense, logs / "dp2", *dp2, environment={"VLLM_CPU_SIM_MULTI_NUMA": "0"}),
     }
     with running(*servers.values()):
         yield servers

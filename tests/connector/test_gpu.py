@@ -124,3 +124,15 @@ def test_the_extensible_cache_is_shared_by_descriptor(engine, models, logs, tmp_
         check_hand_off(decode, prefill, prompt(500, seed="back"), tmp_path, same_tokens=False)
         (memory,) = prefill.call_probe("describe_memory")
     assert (memory["reasons"], memory["virtual"]) == ([], True)
+
+
+def test_a_decode_engine_outlives_its_peer_and_lets_go_of_the_mapping(engine):
+    prefill, decode = engine("fp8"), engine("fp8 32")
+    first, second = prompt(300, seed="before"), prompt(300, seed="after")
+    decode.tokens(first, prefill.prefill(first))
+    params = prefill.prefill(second)
+    assert decode.call_probe("list_peers") == [["cuda_ipc"]]
+    prefill.kill()
+    assert eventually(lambda: decode.call_probe("list_peers") == [[]])
+    assert decode.post(second, params).status_code == 500
+    assert len(decode.alone(second)[0]) == 8

@@ -76,6 +76,12 @@ class Probe:
         scheduler.shutdown()
         return times
 
+    def list_peers(self, _):
+        """The transport to each."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        return [peer["transport"] for peer in get_kv_transfer_group()._worker._status()["peers"]]
+
     def describe_memory(self, _):
         """What the hardware checks say of the real cache."""
         from kvrail.device import gpudirect
