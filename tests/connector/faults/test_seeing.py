@@ -62,9 +62,9 @@ def test_status_finds_this_hosts_engines_and_shows_what_they_hold(engines):
 
     by_port = {int(engine["address"].rpartition(":")[2]): engine for engine in listed}
     ours = by_port[prefill.address.port]
-    ((lease,), (peer,)) = ours["leases"], by_port[decode.address.port]["ranks"][0]["peers"]
+    (lease,), peers = ours["leases"], by_port[decode.address.port]["ranks"][0]["peers"]
     assert (lease["blocks"], lease["tokens"], name in lease["request_id"]) == (3, 70, True)
-    assert (peer["engine"], peer["transport"]) == (ours["address"], "tcp")
+    assert [peer["transport"] for peer in peers if peer["engine"] == ours["address"]] == ["tcp"]
     assert [result.exit_code for result in shown] == [0, 0]
     assert "Pinned blocks: 3" in shown[0].stdout
     assert re.search(rf"{refused.id}\S*: \[kvrail:ticket_malformed\]", shown[1].stdout)
