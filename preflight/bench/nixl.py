@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+import torch
 
-from ...core.errors import MissingDependency, TransferBroken
+from ...core.errors import MissingDependency, TransferBroken, TransportUnavailable
 from .cases import CELL_BYTES, LAYERS, Case, Request
 from .contender import Reading, Serving, Setup
 from .pools import Pool
@@ -33,15 +34,23 @@ _PATIENCE_SECONDS = 300
 
 def _open_agent(pool: Pool, setup: Setup) -> Any:
     for name, value in {"NIXL_LOG_LEVEL": "ERROR", **TUNING[setup.transport]}.items():
-        os.environ.setdefault(name, value if pool.memory.is_cuda else value.split(",cuda")[0])
+        # Beside a GPU, NIXL insists on UCX's CUDA support even for host memory.
+        os.environ.setdefault(name, value if torch.cuda.is_available() else value.split(",cuda")[0])
     try:
         nixl = import_module("nixl")
     except ImportError as error:
         raise MissingDependency(
             f"NIXL cannot be imported: {error}", remedy="Run `pip install nixl`."
         ) from error
-    agent = nixl.nixl_agent(os.urandom(8).hex(), nixl.nixl_agent_config(num_threads=setup.threads))
-    agent.register_memory(pool.memory)
+    try:
+        config = nixl.nixl_agent_config(num_threads=setup.threads)
+        agent = nixl.nixl_agent(os.urandom(8).hex(), config)
+        agent.register_memory(pool.memory)
+    except Exception as error:  # Its errors have no common base.
+        raise TransportUnavailable(
+            f"NIXL cannot use {setup.transport} on {pool.device}: {error}",
+            remedy="Check the UCX_ variables against NIXL's log above, or leave out --compare.",
+        ) from error
     return agent
 
 

@@ -1,9 +1,10 @@
-"""Real vLLM engines on one GPU. All start at once, as each takes a minute."""
+"""Real vLLM engines on one GPU. Those of the selected tests start at once, as each is slow."""
 
 import base64
 import io
 import json
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 import torch
@@ -34,23 +35,31 @@ ENGINES = {
     "window 16": ("swa", ("--block-size", 16), {}),
     "hybrid": ("hybrid", (), {}),
     "hybrid twin": ("hybrid", (), {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}),
-    "delta": ("delta", (), {}),
-    "delta twin": ("delta", (), {}),
+    "delta": ("delta", ("--gdn-prefill-backend", "triton"), {}),
+    "delta twin": ("delta", ("--gdn-prefill-backend", "triton"), {}),
     "draft": ("dense", ("--speculative-config", "DRAFT"), {}),
     "draft twin": ("dense", ("--speculative-config", "DRAFT"), {}),
 }
 
 
 @pytest.fixture(scope="module")
-def engine(models, logs):
+def engine(request, models, logs):
     draft = {"method": "draft_model", "model": str(models / "dense"), "num_speculative_tokens": 3}
-    servers = {}
     with ExitStack() as stack:
-        for name, (model, flags, options) in ENGINES.items():
+
+        @cache
+        def started(name):
+            model, flags, options = ENGINES[name]
             flags = [json.dumps(draft) if flag == "DRAFT" else flag for flag in flags]
-            servers[name] = Server(models / model, logs / name, *flags, **options)
-            stack.callback(servers[name].start().kill)
-        yield lambda name: servers[name].wait()
+            server = Server(models / model, logs / name, *flags, **options).start()
+            stack.callback(server.kill)
+            return server
+
+        for test in request.session.items:
+            if test.module is request.module and hasattr(test, "callspec"):
+                started(test.callspec.params["source"])
+                started(test.callspec.params["target"])
+        yield lambda name: started(name).wait()
 
 
 @pytest.mark.parametrize(
@@ -126,8 +135,9 @@ def test_the_extensible_cache_is_shared_by_descriptor(engine, models, logs, tmp_
     assert (memory["reasons"], memory["virtual"]) == ([], True)
 
 
-def test_a_decode_engine_outlives_its_peer_and_lets_go_of_the_mapping(engine):
-    prefill, decode = engine("fp8"), engine("fp8 32")
+@pytest.mark.parametrize(("source", "target"), [("fp8", "fp8 32")])
+def test_a_decode_engine_outlives_its_peer_and_lets_go_of_the_mapping(engine, source, target):
+    prefill, decode = engine(source), engine(target)
     first, second = prompt(300, seed="before"), prompt(300, seed="after")
     decode.tokens(first, prefill.prefill(first))
     params = prefill.prefill(second)
