@@ -116,29 +116,32 @@ def ib_read_bw(nodes, size, count):
         " -u 16 --report_gbits --output=bandwidth"
         for node in nodes
     )
-    nodes[0].shell(f"{server} &>/dev/null & until ss -ltn | grep -q :18515; do sleep .1; done")
+    nodes[0].shell(f"{server} &>/dev/null & until ss -ltn | grep -q :18515; do sleep .3; done")
     return float(nodes[1].shell(f"{client} {nodes[0].host}").stdout.split()[-1]) * 125
+
+
+def compare(nodes, total, rounds=_ROUNDS):
+    print("Message     kvrail MB/s  ib_read_bw MB/s  Ratio")
+    for page, tiny in ((16 * KIB, False), (256 * KIB, False), (64 * KIB, True)):
+        blocks, size = total // page, 256 if tiny else page
+        server, reader = (
+            node.start(Timed, node.host, node.rails[0].port, blocks, page, tiny and first)
+            for node, first in zip(nodes, (True, False), strict=True)
+        )
+        read = partial(reader.megabytes_per_second, server.serve())
+        read()
+        # By turns, so that both meet the same load.
+        turns = [(read(), ib_read_bw(nodes, size, blocks)) for _ in range(rounds)]
+        ours, theirs = map(statistics.median, zip(*turns, strict=True))
+        print(f"{size:>7} B  {ours:12.1f}  {theirs:15.1f}  {ours / theirs:5.2f}", flush=True)
+        server.kill()
+        reader.kill()
 
 
 def fabric(hosts=None):
     os.environ["KVRAIL_SECRET"] = os.urandom(16).hex()
     with two_nodes(hosts) as nodes:
-        total = GIB if hosts else 64 * MIB
-        print("Message     kvrail MB/s  ib_read_bw MB/s  Ratio")
-        for page, tiny in ((16 * KIB, False), (256 * KIB, False), (64 * KIB, True)):
-            blocks, size = total // page, 256 if tiny else page
-            server, reader = (
-                node.start(Timed, node.host, node.rails[0].port, blocks, page, tiny and first)
-                for node, first in zip(nodes, (True, False), strict=True)
-            )
-            read = partial(reader.megabytes_per_second, server.serve())
-            read()
-            # By turns, so that both meet the same load.
-            turns = [(read(), ib_read_bw(nodes, size, blocks)) for _ in range(_ROUNDS)]
-            ours, theirs = map(statistics.median, zip(*turns, strict=True))
-            print(f"{size:>7} B  {ours:12.1f}  {theirs:15.1f}  {ours / theirs:5.2f}")
-            server.kill()
-            reader.kill()
+        compare(nodes, GIB if hosts else 32 * MIB)
 
 
 if __name__ == "__main__":

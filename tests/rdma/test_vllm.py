@@ -6,6 +6,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from tests.connector.conftest import models  # noqa: F401
+from tests.rdma.sides import PATIENT
 from tests.support.guests_agent import CREATE
 from tests.support.servers import PREFILL, prompt
 
@@ -36,8 +37,7 @@ class Engine:
 
         # Given the class, vLLM starts no second interpreter to inspect it.
         ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
-        settings = {"transport": "rdma", "bind_host": host}
-        patience = {"lease_seconds": 300, "connect_timeout_seconds": 60}
+        settings = {"transport": "rdma", "bind_host": host, "lease_seconds": 300, **PATIENT}
         self._llm = LLM(
             model,
             dtype="float32",
@@ -52,7 +52,7 @@ class Engine:
             kv_transfer_config=KVTransferConfig(
                 kv_connector="KVRailConnector",
                 kv_role=role,
-                kv_connector_extra_config=settings | patience,
+                kv_connector_extra_config=settings,
             ),
         )
 
