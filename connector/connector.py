@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -29,8 +30,10 @@ class KVRailConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = deployment.settings_of(self._kv_transfer_config)
-        self._profile = deployment.profile_of(vllm_config, kv_cache_config, self._settings)
+        settings = deployment.settings_of(self._kv_transfer_config)
+        self._profile = deployment.profile_of(vllm_config, kv_cache_config, settings)
+        # Workers listen before the scheduler does, and must leave its port free.
+        self._settings = replace(settings, port=deployment.fixed_port(vllm_config, settings))
         self._scheduler_half: SchedulerHalf | None = None
         self._worker_half: WorkerHalf | None = None
         if role == base.KVConnectorRole.SCHEDULER:

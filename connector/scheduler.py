@@ -41,7 +41,7 @@ class SchedulerHalf:
             self._keeper = ClaimKeeper(secret, settings)
             resources.callback(self._keeper.close)
             handlers = {**self.issuer.handlers, AskStatus: lambda *_: Status(self._status())}
-            ports = candidate_ports(settings, deployment.fixed_port(config, settings))
+            ports = candidate_ports(settings, settings.port)
             server = ControlServer(secret, hosts, ports, handlers)
             resources.callback(server.close)
             if entry := directory.enrol(server.address):

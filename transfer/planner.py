@@ -244,7 +244,7 @@ class _Bundle:
                 for (cell_bytes, along_heads), addresses in self._shapes.items()
             ]
         )
-        pattern = _merge(pattern.take(np.argsort(pattern.destination)))
+        pattern = _merge(pattern.take(np.argsort(pattern.destination, kind="stable")))
         return [(n, pattern.take(pattern.length == n)) for n in np.unique(pattern.length).tolist()]
 
 

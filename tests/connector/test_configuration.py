@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvrail.core.address import candidate_ports
 from kvrail.core.errors import InvalidSetting, Unsupported
 from kvrail.core.geometry import BlockList, Geometry, Group
 from kvrail.core.settings import Settings
@@ -110,6 +111,17 @@ def test_with_overlap_the_port_follows_the_servers(dense, monkeypatch, arguments
     assert fixed_port(dense, Settings()) is None
     assert fixed_port(dense, Settings(overlap=True)) == port
     assert fixed_port(dense, Settings(overlap=True, port=7)) == 7
+
+
+def test_with_overlap_workers_leave_the_first_port_of_the_range_to_the_scheduler(dense):
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+
+    from kvrail.connector import KVRailConnector
+
+    config = copy.deepcopy(dense)
+    config.kv_transfer_config.kv_connector_extra_config = {"overlap": True, "port_range": [70, 72]}
+    worker = KVRailConnector(config, KVConnectorRole.WORKER, cache_config())
+    assert list(candidate_ports(worker._settings)) == [71, 72]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(1, 2), (4, 2), (2, 4)])

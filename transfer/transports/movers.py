@@ -29,8 +29,10 @@ class CudaMover:
     """A stream uses two stages where it can, so that its kernel and its socket work at once."""
 
     def __init__(self, context: Context) -> None:
+        # Under auto, the other half is for RDMA's tiny pieces.
+        ours = context.settings.staging_bytes // (2 if context.settings.transport == "auto" else 1)
         # Two budgets, or two engines that read from each other could each hold all of theirs.
-        budget = context.settings.staging_bytes // max(context.serves + context.reads, 1)
+        budget = ours // max(context.serves + context.reads, 1)
         self._sending = Staging(context.device, budget)
         self._receiving = Staging(context.device, budget)
         ready = 2 * context.settings.tcp_streams
