@@ -1,6 +1,5 @@
 """`kvrail link`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from ..core.log import printable
 from ..core.settings import Settings
 from ..preflight.link_report import LinkReport
 from .output import FAULTS_FOUND, JsonOption, err, out, print_json, reporting_errors
+from .settings import SettingsOption, parse_settings
 
 
 def link(
@@ -32,9 +32,7 @@ def link(
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda:N. By default a GPU, if there is one.")
     ] = None,
-    settings: Annotated[
-        str, typer.Option(metavar="JSON", help="The engines' kv_connector_extra_config.")
-    ] = "{}",
+    settings: SettingsOption = "{}",
     as_json: JsonOption = False,
 ) -> None:
     """Test a pair of nodes: the real handshake, then verified reads on each rail and on all.
@@ -48,7 +46,7 @@ def link(
                 remedy="Run `kvrail link --listen HOST:PORT [--once]` on one node, and "
                 "`kvrail link HOST:PORT [--wait SECONDS]` on the other.",
             )
-        address, parsed = Address.parse(peer or listen or ""), _settings(settings, transport)
+        address, parsed = Address.parse(peer or listen or ""), parse_settings(settings, transport)
         if listen:
             passed = _listen(address, parsed, device, once=once, as_json=as_json)
         else:
@@ -59,17 +57,6 @@ def link(
             passed = report.passed
     if not passed:
         raise typer.Exit(FAULTS_FOUND)
-
-
-def _settings(text: str, transport: str | None) -> Settings:
-    remedy = """Write an object, such as '{"rdma_devices": ["mlx5_0"]}'."""
-    try:
-        values = json.loads(text)
-    except ValueError as error:
-        raise InvalidInput(f"--settings is not JSON: {error}", remedy=remedy) from error
-    if not isinstance(values, dict):
-        raise InvalidInput("--settings is not a JSON object", remedy=remedy)
-    return Settings.parse(values | ({"transport": transport} if transport else {}))
 
 
 def _listen(

@@ -1,16 +1,14 @@
 """`kvrail preflight`."""
 
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..core.errors import InvalidInput
-from ..core.settings import Settings
 from .output import JsonOption, reporting_errors
 from .report import HtmlOption, deliver, write_file
+from .settings import SettingsOption, parse_settings
 
 
 class Requirement(StrEnum):
@@ -25,9 +23,7 @@ def preflight(
     require: Annotated[
         Requirement | None, typer.Option(help="Fail unless this transport works.")
     ] = None,
-    settings: Annotated[
-        str, typer.Option(metavar="JSON", help="vLLM's kv-transfer-config, or its extra config.")
-    ] = "{}",
+    settings: SettingsOption = "{}",
     html: HtmlOption = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a snapshot for `kvrail diagnose`.")
@@ -48,7 +44,7 @@ def preflight(
 
     with reporting_errors(as_json):
         machine = survey(
-            _settings(settings),
+            parse_settings(settings),
             kv_cache_bytes=None if kv_cache_size is None else parse_size(kv_cache_size),
             require_rdma=require is Requirement.rdma,
             sysfs_root=sysfs_root,
@@ -57,18 +53,3 @@ def preflight(
         if save:
             write_file(save, snapshot.encode(machine))
         deliver(machine, assess(machine), html=html, as_json=as_json)
-
-
-def _settings(text: str) -> Settings:
-    remedy = """Quote it like this: --settings '{"rdma_devices": ["mlx5_0"]}'."""
-    try:
-        config = json.loads(text)
-    except ValueError as error:
-        raise InvalidInput(f"--settings is not JSON: {error}", remedy=remedy) from error
-    if isinstance(config, dict) and any(key.startswith("kv_") for key in config):
-        # Another connector's settings mean nothing here, but its node is still worth checking.
-        ours = config.get("kv_connector", "KVRailConnector") == "KVRailConnector"
-        config = config.get("kv_connector_extra_config", {}) if ours else {}
-    if not isinstance(config, dict):
-        raise InvalidInput("--settings holds no object of settings", remedy=remedy)
-    return Settings.parse(config)

@@ -128,7 +128,7 @@ def _peer_rows(peer: _Report) -> Iterator[Sequence[object]]:
 
 def _show_counters(part: _Report) -> None:
     counts = [
-        f"{name} {format_size(count) if 'bytes' in name else count}"
+        f"{name} {format_size(count) if 'bytes' in name else round(count, 3)}"
         for name, count in part["counters"].items()
     ]
     if counts:

@@ -23,6 +23,8 @@ COUNTERS = {
     "pieces": (["transport"], "Contiguous pieces in which they were read."),
     "loads": (["transport"], "Loads that a rank completed."),
     "rail_bytes": (["rail"], "Bytes read over each RDMA rail."),
+    "rail_pieces": (["rail"], "Work requests in which they were read."),
+    "rail_busy_seconds": (["rail"], "Time for which each RDMA rail had reads in flight."),
     "overlapped_bytes": ([], "Bytes read while their prefill was still running."),
     "failures": (["code"], "Refused tickets, and loads that a rank could not complete."),
     "fallbacks": (["transport", "code"], "Times that auto passed over a faster transport."),

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from typing import Any
 
 from .errors import KVRailError
@@ -15,13 +15,13 @@ Key = tuple[str, ...]
 class Tally:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._totals: Counter[Key] = Counter()
-        self._undrained: Counter[Key] = Counter()
+        self._totals: dict[Key, float] = defaultdict(int)
+        self._undrained: dict[Key, float] = defaultdict(int)
         # Bounded, as nothing drains it without vLLM or with its statistics off.
         self._durations: deque[tuple[str, float]] = deque(maxlen=4096)
         self._failures: deque[dict[str, Any]] = deque(maxlen=20)
 
-    def add(self, name: str, *labels: str, amount: int = 1) -> None:
+    def add(self, name: str, *labels: str, amount: float = 1) -> None:
         with self._lock:
             self._totals[name, *labels] += amount
             self._undrained[name, *labels] += amount
@@ -40,12 +40,12 @@ class Tally:
         with self._lock:
             self._failures.append({**entry, "message": error.summary, "remedy": error.remedy})
 
-    def drain(self) -> dict[Key, int]:
+    def drain(self) -> dict[Key, float]:
         """What was added since the last call."""
         if not self._undrained:
             return {}
         with self._lock:
-            drained, self._undrained = self._undrained, Counter()
+            drained, self._undrained = self._undrained, defaultdict(int)
         return drained
 
     def snapshot(self) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class Rail:
         self._mtus: tuple[int, int] | None = None
         self._retry_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
         self.bytes = self.failures = 0
+        self._unreported_requests, self._unreported_seconds, self._busy_since = 0, 0.0, 0.0
 
     def advance(self) -> None:
         """Take the next step towards being up, if one is due."""
@@ -73,6 +74,8 @@ class Rail:
 
     def post(self, work: Work, batch: Batch) -> None:
         assert self.queue_pair is not None
+        if not self._posted:
+            self._busy_since = time.monotonic()
         # Listed first, so that it is handed back if only a part of it is posted.
         self._posted.append((work, batch))
         self._posted_count += batch.requests
@@ -91,6 +94,15 @@ class Rail:
             if self.state == "up":
                 work.unfinished -= batch.size
                 self.bytes += batch.size
+                since, self._busy_since = self._busy_since, time.monotonic()
+                self._unreported_requests += batch.requests
+                self._unreported_seconds += self._busy_since - since
+
+    def take_effort(self) -> tuple[int, float]:
+        """The work requests completed since the last call, and for how long any were in flight."""
+        effort = self._unreported_requests, self._unreported_seconds
+        self._unreported_requests, self._unreported_seconds = 0, 0.0
+        return effort
 
     def fail(self, fault: KVRailError) -> None:
         """Fence the rail, and hand its unfinished batches back to their read."""

@@ -61,6 +61,9 @@ class Stripe:
         moved = zip(self._rails, before, strict=True)
         return {rail.name: rail.bytes - earlier for rail, earlier in moved if rail.bytes > earlier}
 
+    def take_effort(self) -> dict[str, tuple[int, float]]:
+        return {rail.name: rail.take_effort() for rail in self._rails}
+
     def snapshot(self) -> list[dict[str, Any]]:
         return [rail.snapshot() for rail in self._rails]
 

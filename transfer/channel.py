@@ -99,6 +99,9 @@ class Channel:
                     raise
             else:
                 self._benched.pop(name, None)
+                for rail, (pieces, seconds) in link.take_effort().items():
+                    self._node.tally.add("rail_pieces", rail, amount=pieces)
+                    self._node.tally.add("rail_busy_seconds", rail, amount=seconds)
                 if self._node.context.settings.verify != "off":
                     verify(self._node, self._client, lattice.pieces())
                 return name, rails

@@ -152,7 +152,7 @@ def test_an_engine_is_not_taken_for_a_listener():
         (["nowhere"], "not an address"),
         (["127.0.0.1:1", "--transport", "pigeon"], "Expected one of"),
         (["127.0.0.1:1", "--settings", "{"], "not JSON"),
-        (["127.0.0.1:1", "--settings", "[]"], "not a JSON object"),
+        (["127.0.0.1:1", "--settings", "[]"], "no object"),
         (["127.0.0.1:1", "--settings", '{"rdma_device": []}'], "rdma_devices"),
     ],
 )

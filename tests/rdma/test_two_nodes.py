@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
 
 
 def test_every_rail_carries_a_share_of_a_paged_cache(nodes, connected):
+    began = time.monotonic()
     server, reader = connected()
     for count in (96, 1, 7):
         receipt = reader.read(count)
@@ -27,6 +29,10 @@ def test_every_rail_carries_a_share_of_a_paged_cache(nodes, connected):
         for here, there in zip(nodes[1].rails, nodes[0].rails, strict=True)
     ]
     assert all(rail["state"] == "up" and rail["bytes"] > BLOCK_BYTES for rail in rails)
+    counters = reader.status()["counters"]
+    for rail in rails:
+        assert 0 < counters[f"rail_pieces/{rail['name']}"] < rail["bytes"]
+        assert 0 < counters[f"rail_busy_seconds/{rail['name']}"] < time.monotonic() - began
     for side in (server, reader):
         held = side.kernel_objects()
         assert (held["qp"], held["mr"]) == (len(rails), len(side.status()["regions"]))

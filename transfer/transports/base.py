@@ -60,6 +60,10 @@ class Link(ABC):
         """What the engine calls. Override it to save spelling out the pieces."""
         return self.read(lattice.pieces(), deadline)
 
+    def take_effort(self) -> Mapping[str, tuple[int, float]]:
+        """Each rail's pieces and busy seconds since the last call."""
+        return {}
+
     def rails(self) -> list[dict[str, Any]]:
         """The rails and their state, as JSON. Any thread may ask."""
         return []

@@ -174,6 +174,9 @@ class RdmaLink(Link):
             gpudirect.flush_writes(self._transport.context.device)
         return moved
 
+    def take_effort(self) -> Mapping[str, tuple[int, float]]:
+        return self._stripe.take_effort()
+
     def rails(self) -> list[dict[str, Any]]:
         return self._stripe.snapshot()
 
