@@ -2,8 +2,10 @@
 
 import math
 import os
+import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -24,6 +26,9 @@ from .secret import Secret
 from .sockets import KeyPair, has_input, secure_socket
 
 _A = TypeVar("_A", bound=Message)
+
+_ZMQ_GREETING = b"\xff"
+_KNOCK_SECONDS = 1.0
 
 _EVENTS = (
     zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
@@ -74,7 +79,7 @@ class ControlClient:
             self._fault = PeerUnreachable(f"cannot dial the peer: {error}", peer=address)
 
     def fault(self) -> KVRailError | None:
-        """Why the connection is over, if it is. Does not wait."""
+        """Why the connection is over, if it is. Waits for no answer."""
         while has_input(self._socket):
             self._receive()
         self._read_events()
@@ -166,15 +171,19 @@ class ControlClient:
             if event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED):
                 self._stage = event
             elif self._stage == zmq.EVENT_CONNECTED:
-                self._fault = SecretMismatch(
-                    "the peer hung up during the key exchange: it has another secret, "
-                    "or is not a kvrail engine",
-                    peer=self.address,
-                )
+                self._fault = self._explain_failed_key_exchange()
             elif self._stage:
                 self._fault = HungUp("the peer closed the connection", peer=self.address)
             else:
                 self._fault = self._unreachable("does not accept connections")
+
+    def _explain_failed_key_exchange(self) -> KVRailError:
+        """A peer that refuses our key and one that is dying both just hang up, so knock again."""
+        what = "hung up during the key exchange"
+        with suppress(OSError), socket.create_connection(self.address, _KNOCK_SECONDS) as knock:
+            if knock.recv(1) == _ZMQ_GREETING:
+                return SecretMismatch(f"the peer {what}: it has another secret", peer=self.address)
+        return self._unreachable(f"{what}: it is stopping, or is not a kvrail engine")
 
     def _unreachable(self, what: str) -> PeerUnreachable:
         return PeerUnreachable(f"the peer {what}", peer=self.address)

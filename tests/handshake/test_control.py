@@ -141,3 +141,21 @@ def test_what_was_held_for_a_caller_is_closed_when_it_goes(server, handlers):
         client.ask(AskTransport("", b""), Status)
         assert not closed.is_set()
     assert closed.wait(20)
+
+
+@pytest.mark.parametrize("goes_on_listening", [False, True])
+def test_a_peer_that_dies_during_the_key_exchange_is_not_blamed_on_the_secret(goes_on_listening):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = Address(*listener.getsockname())
+
+        def die():
+            with listener.accept()[0] as connection:
+                connection.recv(1)
+                if not goes_on_listening:
+                    listener.close()
+
+        dying = threading.Thread(target=die)
+        dying.start()
+        with pytest.raises(errors.PeerUnreachable, match="it is stopping"):
+            ask(address, AskStatus())
+        dying.join()
