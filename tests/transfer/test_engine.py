@@ -95,7 +95,8 @@ def test_auto_logs_once_what_it_picked_and_why(engine_with, caplog, monkeypatch)
         peer = reader.connect(engine_with(paged_cache(seed=1)).address)
         reader.read(peer, [1], [1])
         reader.read(peer, [2], [2])
-    (line,) = [message for message in caplog.messages if "reads from" in message]
+    # Once vLLM has set up its logger, pytest captures each record twice.
+    (line,) = [record.message for record in set(caplog.records) if "reads from" in record.message]
     assert "over tcp. Not cuda_ipc:" in line
     assert "needs a GPU" in line
     assert "Not rdma:" in line
