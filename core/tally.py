@@ -45,7 +45,8 @@ class Tally:
         if not self._undrained:
             return {}
         with self._lock:
-            drained, self._undrained = self._undrained, defaultdict(int)
+            drained = dict(self._undrained)
+            self._undrained.clear()
         return drained
 
     def snapshot(self) -> dict[str, Any]:
