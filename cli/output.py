@@ -33,8 +33,7 @@ def reporting_errors(as_json: bool) -> Iterator[None]:
         yield
     except KVRailError as error:
         if as_json:
-            fields = {"code": error.code, "message": error.message, "remedy": error.remedy}
-            print_json({"error": {**fields, "context": error.context}})
+            print_json({"error": error.as_json()})
         err.print(printable(error.summary), style="bold red", soft_wrap=True)
         err.print(f"Remedy: {printable(error.remedy)}", soft_wrap=True)
         bad_input = isinstance(error, InvalidInput | InvalidSetting)

@@ -37,6 +37,10 @@ class KVRailError(Exception):
         where = "; ".join(f"{key}: {value}" for key, value in self.context.items())
         return f"[kvrail:{self.code}] {self.message}" + (f" ({where})" if where else "")
 
+    def as_json(self) -> dict[str, Any]:
+        fields = {"code": self.code, "message": self.message, "remedy": self.remedy}
+        return {**fields, "context": self.context}
+
     def __str__(self) -> str:
         return f"{self.summary}. Remedy: {self.remedy}"
 

@@ -25,8 +25,7 @@ def ask_engines(
             with closing(ControlClient(address, secret, timeout)) as client:
                 return client.ask(AskStatus(), Status).report
         except KVRailError as error:
-            fields = {"code": error.code, "message": error.message, "remedy": error.remedy}
-            return {"address": str(address), "error": {**fields, "context": error.context}}
+            return {"address": str(address), "error": error.as_json()}
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         engines = list(pool.map(ask, addresses))

@@ -32,7 +32,7 @@ from ..rdma.registry import live_regions
 from ..transfer.cache import concrete_device
 from ..transfer.channel import Channel
 from ..transfer.engine import TransferEngine
-from ..transfer.node import Node
+from ..transfer.node import ABSENCES, Node
 from ..transfer.transports.base import Context
 from ..transfer.transports.rdma import RdmaLink
 from .link_report import Fault, LinkReport, RailReport
@@ -41,9 +41,6 @@ from .link_report import Fault, LinkReport, RailReport
 _LAYER = "kvrail link, pattern 1"
 _PAGES, _PAGE_BYTES = 128, 256 << 10
 _TIMING_SECONDS, _MAX_ROUNDS = 0.25, 9
-
-# These only say that a node has no RDMA hardware, or was told not to use it.
-_ABSENCES = ("no_rdma_device", "transport_unavailable")
 
 
 def default_device() -> str:
@@ -206,7 +203,7 @@ def _rdma_fault(error: KVRailError) -> Fault | None:
         code, message = quoted.groups()
         remedy = ERRORS_BY_CODE.get(code, type(error)).remedy
         fault = Fault(code, f"on the listener, {message}", remedy, error.context)
-    return None if fault.code in _ABSENCES else fault
+    return None if fault.code in ABSENCES else fault
 
 
 def _note_idle_ports(report: LinkReport, settings: Settings) -> None:

@@ -139,13 +139,7 @@ class Rail:
             "rate_gbps": min(self.port.endpoint.rate_gbps, self.remote.rate_gbps),
             "bytes": self.bytes,
             "failures": self.failures,
-            "fault": fault
-            and {
-                "code": fault.code,
-                "message": fault.message,
-                "remedy": fault.remedy,
-                "context": fault.context,
-            },
+            "fault": fault and fault.as_json(),
         }
 
     def _join(self) -> Generator[None, None, None]:

@@ -48,7 +48,6 @@ class Cache:
 
     def register(self, tensor: torch.Tensor, name: str) -> Storage:
         """The storage of a tensor that passed `check`, which is registered if it is new."""
-        self.withdraw_moved()
         return self.node.storages.holding(tensor) or self.node.expose(tensor, name)
 
     def locate(self, tensor: torch.Tensor, name: str) -> int:

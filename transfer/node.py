@@ -20,8 +20,8 @@ from .transports.base import Context, Transport
 
 _CLASSES = {"cuda_ipc": "CudaIpcTransport", "rdma": "RdmaTransport", "tcp": "TcpTransport"}
 
-# Under auto these only mean that the machine has no such hardware.
-_ABSENCES = ("transport_unavailable", "no_rdma_device")
+# Under auto these only mean that a machine has no such hardware, or was told not to use it.
+ABSENCES = ("transport_unavailable", "no_rdma_device")
 
 
 class Node:
@@ -122,7 +122,7 @@ class Node:
         # Links may still use it, so it is closed only with the engine.
         if transport := self.transports.pop(name, None):
             self._set_aside.append(transport)
-        if error.code in _ABSENCES:
+        if error.code in ABSENCES:
             logger.debug("kvrail does not use %s: %s", name, error)
         else:
             self.throttle.log(logging.WARNING, name, f"kvrail cannot use {name}: {error}")

@@ -19,8 +19,6 @@ _SAMPLE_BYTES = 16 << 10
 
 def verify(node: Node, client: ControlClient, pieces: Pieces) -> None:
     mode = node.context.settings.verify
-    if mode == "off":
-        return
     if mode == "sampled" and pieces.total_bytes > _SAMPLES * _SAMPLE_BYTES:
         pieces = _sample(pieces)
     for batch in pieces.batches(_MAX_BYTES, _MAX_PIECES):
