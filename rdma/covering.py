@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.memory import Lattice, Pieces
+from .posting import CHAIN_LENGTH
 
 TINY_BYTES = 4096
 _MAX_GAP_BYTES = 4096
@@ -23,10 +24,19 @@ _ALIGNMENT = 16
 class Round(NamedTuple):
     """One filling of the buffer, whose addresses are those of storage 0."""
 
-    reads: Pieces
+    reads: Lattice
     """From the peer into the buffer."""
     scatter: Lattice
     """From the buffer to the destination."""
+
+
+def may_be_covered(lattice: Lattice) -> bool:
+    """If not, a `Covering` has nothing to do. Unlike making one, this keeps the GIL."""
+    return lattice.size >= _MIN_PIECES and any(
+        lengths[start : start + CHAIN_LENGTH].min() < TINY_BYTES
+        for lengths in (lattice.columns.length, lattice.rest.length)
+        for start in range(0, len(lengths), CHAIN_LENGTH)
+    )
 
 
 class Covering:
@@ -51,7 +61,7 @@ class Covering:
         for reads, scatter in self._pattern.fillings(buffer_bytes) if self._pattern else ():
             yield from _repeat(reads, scatter, self._columns, buffer_bytes)
         for reads, scatter in self._loose.fillings(buffer_bytes) if self._loose else ():
-            yield Round(reads, Lattice.of(scatter))
+            yield Round(Lattice.of(reads), Lattice.of(scatter))
 
 
 class _Ranges:
@@ -108,6 +118,6 @@ def _repeat(reads: Pieces, scatter: Pieces, columns: Pieces, buffer_bytes: int) 
         part = columns.take(slice(first, first + count))
         slots = np.arange(part.size) * slot_bytes
         yield Round(
-            Lattice(rows=part._replace(destination=slots), columns=reads).pieces(),
+            Lattice(rows=part._replace(destination=slots), columns=reads),
             Lattice(rows=scatter, columns=part._replace(source=slots)),
         )

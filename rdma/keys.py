@@ -40,21 +40,26 @@ class KeyMap:
                 if len(keys.nics.get(nic, ())) != len(keys.offsets):
                     raise BadMessage(f"storage {index} lacks keys for {nic!r}")
                 entries += keys.nics[nic]
-        self._starts = np.array(starts, np.int64)
+        self.starts = np.array(starts, np.int64)
+        """The pool address at which each region begins, in order."""
         self._nics: dict[str, tuple[Int64s, Int64s]] = {}
         for nic, entries in rows.items():
             addresses, region_keys = np.array(entries, np.int64).reshape(-1, 2).T
-            self._nics[nic] = addresses - self._starts, region_keys.copy()
-        self.seams: Int64s = self._starts[self._starts & OFFSET_MASK != 0]
+            self._nics[nic] = addresses - self.starts, region_keys.copy()
+        self.seams: Int64s = self.starts[self.starts & OFFSET_MASK != 0]
         """Where one region ends and the next begins within a storage."""
 
     def locate(self, pool_addresses: Int64s) -> Int64s:
         """The region of each address."""
-        return self._starts.searchsorted(pool_addresses, "right") - 1
+        return self.starts.searchsorted(pool_addresses, "right") - 1
+
+    def of(self, nic: str) -> tuple[Int64s, Int64s]:
+        """By region: what to add to a pool address to get the NIC's, and the key."""
+        return self._nics[nic]
 
     def translate(self, nic: str, pool_addresses: Int64s, regions: Int64s) -> tuple[Int64s, Int64s]:
         """The NIC's addresses, and their keys."""
-        shifts, keys = self._nics[nic]
+        shifts, keys = self.of(nic)
         return pool_addresses + shifts[regions], keys[regions]
 
 

@@ -19,6 +19,9 @@ from .posting import Reads, borrowed_chain
 
 # At 16 KiB a piece, this feeds a 400 Gb/s port for 2.7 ms while another thread has the GIL.
 _SEND_DEPTH = 8192
+# Enough for 400 Gb/s through the 5 ms that a busy thread keeps the GIL. More would only leave
+# more behind a rail that turns out slow.
+MAX_BYTES_IN_FLIGHT = 256 << 20
 # Seven tries, 4.096 µs << 16 apart, give up on a silent peer after 1.9 s. A count of 7 would
 # mean "for ever" to Soft-RoCE.
 _ACK_TIMEOUT, _RETRIES = 16, 6
@@ -47,6 +50,8 @@ class Failure(NamedTuple):
 
 class QueuePair:
     """An initiator posts READs, and a responder only lets them in. One thread uses each."""
+
+    poster = "pyverbs"
 
     def __init__(self, port: LocalPort, *, initiator: bool) -> None:
         api, nic, limits = verbs.load(), port.nic, port.nic.limits
@@ -114,10 +119,18 @@ class QueuePair:
         with self._checked(f"connecting to {remote.address}"):
             self._qp.to_rts(attributes)
 
+    def has_room(self, batches: int, requests: int, bytes_before: int) -> bool:
+        """Whether one more batch may be posted, which would make so many unfinished."""
+        return requests <= self.depth and bytes_before < MAX_BYTES_IN_FLIGHT
+
     def post(self, reads: Reads) -> None:
-        """Post one batch, which will have one completion. The caller keeps within `depth`."""
+        """Post one batch, which will have one completion. The caller asks `has_room` first."""
         with borrowed_chain() as chain, self._checked("posting reads"):
             self._qp.post_send(chain.fill(reads))
+
+    def take_back(self) -> int:
+        """Forget the last batches, if they have not reached the NIC yet, and return how many."""
+        return 0
 
     def reap(self) -> Iterator[Failure | None]:
         """None for each finished batch, in order. After a failure, only flushes can follow."""

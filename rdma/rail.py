@@ -13,13 +13,11 @@ from ..core.settings import Settings
 from .causes import explain_completion
 from .local_port import LocalPort
 from .pairing import Endpoint
+from .posters import open_initiator
 from .queue_pair import Failure, QueuePair
 from .responder import Join, Joined
 from .work import Batch, Work
 
-# Enough for 400 Gb/s through the 5 ms that a busy thread keeps the GIL. More would only leave
-# more behind a rail that turns out slow.
-_MAX_BYTES_IN_FLIGHT = 256 << 20
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 1.0, 16.0
 
 
@@ -40,6 +38,7 @@ class Rail:
     def __init__(self, port: LocalPort, remote: Endpoint, target: Target) -> None:
         self.port, self.remote, self._target = port, remote, target
         self.name = f"{port.name}>{remote.name}"
+        self.rate_gbps = min(port.endpoint.rate_gbps, remote.rate_gbps)
         self.state: Literal["joining", "up", "down"] = "down"
         self.fault: KVRailError | None = None
         """Why it last went down, until it is up again."""
@@ -48,6 +47,7 @@ class Rail:
         self._posted: deque[tuple[Work, Batch]] = deque()
         self._posted_count = self._posted_bytes = 0
         self._mtus: tuple[int, int] | None = None
+        self._poster: str | None = None
         self._retry_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
         self.bytes = self.failures = 0
         self._unreported_requests, self._unreported_seconds, self._busy_since = 0, 0.0, 0.0
@@ -60,17 +60,14 @@ class Rail:
             next(self._joining, None)
 
     def has_room(self, batch: Batch) -> bool:
-        """Whether there are send-queue credits for `batch`."""
         assert self.queue_pair is not None
-        return (
-            self._posted_count + batch.requests <= self.queue_pair.depth
-            and self._posted_bytes < _MAX_BYTES_IN_FLIGHT
+        return self.queue_pair.has_room(
+            len(self._posted) + 1, self._posted_count + batch.requests, self._posted_bytes
         )
 
     def finish_time(self, batch: Batch) -> float:
         """When `batch` would be through, in a unit that is good for comparing rails."""
-        rate = min(self.port.endpoint.rate_gbps, self.remote.rate_gbps) or 1
-        return (self._posted_bytes + batch.size) / rate
+        return (self._posted_bytes + batch.size) / (self.rate_gbps or 1)
 
     def post(self, work: Work, batch: Batch) -> None:
         assert self.queue_pair is not None
@@ -97,6 +94,15 @@ class Rail:
                 since, self._busy_since = self._busy_since, time.monotonic()
                 self._unreported_requests += batch.requests
                 self._unreported_seconds += self._busy_since - since
+
+    def hand_back(self) -> None:
+        """Return to their read the batches that the NIC has not seen, for any rail to take."""
+        assert self.queue_pair is not None
+        for _ in range(self.queue_pair.take_back()):
+            work, batch = self._posted.pop()
+            self._posted_count -= batch.requests
+            self._posted_bytes -= batch.size
+            work.waiting.appendleft(batch)
 
     def take_effort(self) -> tuple[int, float]:
         """The work requests completed since the last call, and for how long any were in flight."""
@@ -136,7 +142,8 @@ class Rail:
             "local_gid": str(self.port.endpoint.address),
             "remote_gid": str(self.remote.address),
             "mtu": mtus and min(mtus),
-            "rate_gbps": min(self.port.endpoint.rate_gbps, self.remote.rate_gbps),
+            "rate_gbps": self.rate_gbps,
+            "poster": self._poster,
             "bytes": self.bytes,
             "failures": self.failures,
             "fault": fault and fault.as_json(),
@@ -149,7 +156,8 @@ class Rail:
             with closing(hop):
                 while not hop.resolved():
                     yield
-        ours = self.queue_pair = QueuePair(self.port, initiator=True)
+        ours = self.queue_pair = open_initiator(self.port)
+        self._poster = ours.poster
         join = Join(port=self.remote.name, reader=self.port.endpoint, handle=ours.handle)
         while (theirs := self._target.ask(join).handle) is None:
             yield

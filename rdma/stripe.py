@@ -9,11 +9,11 @@ from typing import Any
 from ..core.errors import KVRailError, TransferTimeout
 from ..core.faults import RailUnreachable, RemoteAccessDenied
 from ..core.log import Throttle
-from ..core.memory import Pieces
-from .keys import KeyMap
+from ..core.memory import Lattice
+from . import posters
+from .keys import Pool
 from .local_port import LocalPort
 from .pairing import Endpoint, Pair, next_pairs
-from .queue_pair import wait_for_completions
 from .rail import Rail, Target
 from .work import Work
 
@@ -41,25 +41,29 @@ class Stripe:
 
     def read(
         self,
-        pieces: Pieces,
-        remote: KeyMap,
-        local: KeyMap,
+        lattice: Lattice,
+        remote: Pool,
+        local: Pool,
         deadline: float,
         *,
         only: str | None = None,
     ) -> dict[str, int]:
-        """The bytes that each rail carried. If this raises, every rail is fenced."""
+        """The bytes that each rail carried. If this raises, nothing writes any more."""
         before = [rail.bytes for rail in self._rails]
         rails = [rail for rail in self._rails if only in (None, rail.name)]
+        depth = min(rail.port.nic.limits.max_qp_wr for rail in self._rails)
+        work = posters.plan(lattice, remote, local, rails=len(rails), max_count=depth)
         try:
-            depth = min(rail.port.nic.limits.max_qp_wr for rail in self._rails)
-            work = Work(pieces, remote, local, rails=len(rails), max_count=depth)
             self._carry(work, rails, deadline)
         except BaseException:
             self.close()
             raise
         moved = zip(self._rails, before, strict=True)
         return {rail.name: rail.bytes - earlier for rail, earlier in moved if rail.bytes > earlier}
+
+    @property
+    def slowest_gbps(self) -> float:
+        return min((rail.rate_gbps for rail in self._in_state("up")), default=0)
 
     def take_effort(self) -> dict[str, tuple[int, float]]:
         return {rail.name: rail.take_effort() for rail in self._rails}
@@ -126,6 +130,7 @@ class Stripe:
             for rail in self._in_state("up"):
                 with self._surviving(rail):
                     rail.reap()
+                    rail.hand_back()
             if not work.unfinished:
                 return
             if time.monotonic() > deadline:
@@ -162,7 +167,7 @@ class Stripe:
     def _wait(self, deadline: float) -> None:
         tick = _JOINING_TICK_SECONDS if self._in_state("joining") else _MENDING_TICK_SECONDS
         owners = {rail.queue_pair: rail for rail in self._rails if rail.queue_pair}
-        for queue_pair in wait_for_completions(owners, min(tick, deadline - time.monotonic())):
+        for queue_pair in posters.wait(owners, min(tick, deadline - time.monotonic())):
             with self._surviving(owners[queue_pair]):
                 queue_pair.rearm()
 

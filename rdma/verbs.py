@@ -28,7 +28,9 @@ class Verbs:
         )
         renamed = importlib.util.find_spec("pyverbs.libibverbs_enums")
         self.enums = _module("libibverbs_enums" if renamed else "enums")
-        self.Error: type[Exception] = _module("pyverbs_error").PyverbsError
+        errors = _module("pyverbs_error")
+        self.Error: type[Exception] = errors.PyverbsError
+        self.CallError: type[Exception] = errors.PyverbsRDMAError
 
 
 @functools.cache

@@ -1,12 +1,16 @@
 #!/bin/bash
-# usage: install-pyverbs.sh [--build] [--target DIR]
+# usage: install-pyverbs.sh [--build | --distro] [--target DIR]
 #
-# Gives the active Python environment a pyverbs, with a libibverbs that matches it.
+# Gives the active Python environment a pyverbs, with a libibverbs that matches it, and kvrail's
+# native poster. Run it again after upgrading kvrail.
 #
-# pyverbs works only with the libibverbs release that it was built with. So this links in
-# Debian's or Ubuntu's python3-pyverbs when that is for the same Python version. Otherwise, or with
-# --build, it builds PyPI's pyverbs together with the libibverbs and providers in the same source
-# archive. Those get names of their own, so NCCL and UCX go on using the system's.
+# pyverbs works only with the libibverbs release that it was built with. So this builds PyPI's
+# pyverbs together with the libibverbs and providers in the same source archive. Those get names of
+# their own, so NCCL and UCX go on using the system's. The poster is compiled against that source.
+#
+# With --distro, or if the build fails, it links in Debian's or Ubuntu's python3-pyverbs, which must
+# be for the same Python version. That comes without declarations, and so without the poster.
+# --build insists on the build and on the poster.
 #
 # The build stays in ${KVRAIL_CACHE:-~/.cache/kvrail}, and the environment links to it.
 # --target links it into DIR, for PYTHONPATH. Missing system packages need root or sudo.
@@ -16,15 +20,17 @@ SHA256=b30d56bb620b3d3b4301876f9a04c964be1c76cc6553a451e1465f1c6ac9f20e
 PYTHON=${PYTHON:-python3}
 CACHE=${KVRAIL_CACHE:-$HOME/.cache/kvrail}
 DISTRO=/usr/lib/python3/dist-packages/pyverbs
+CYTHON='cython>=3.0.12,<3.2'
+POSTER=$(realpath -m "$(dirname "$0")/../rdma/native_poster.pyx")
 
 die() { echo "$0: $*" >&2; exit 1; }
 
-build=false target=
+from=either target=
 while (($#)); do
   case $1 in
-    --build) build=true ;;
+    --build | --distro) from=${1#--} ;;
     --target) target=${2:?--target needs a directory}; shift ;;
-    *) echo "usage: $0 [--build] [--target DIR]" >&2; exit 2 ;;
+    *) echo "usage: $0 [--build | --distro] [--target DIR]" >&2; exit 2 ;;
   esac
   shift
 done
@@ -65,7 +71,7 @@ compile() {
   local dir=$1 modules
   "$PYTHON" -m venv "$dir/tools"
   export PATH=$dir/tools/bin:$PATH
-  pip install 'cython>=3.0.12,<3.2' 'cmake<4' ninja
+  pip install "$CYTHON" 'cmake<4' ninja
   echo "pyverbs==$VERSION --hash=sha256:$SHA256" >"$dir/requirement.txt"
   pip download --no-deps --no-binary pyverbs -d "$dir" -r "$dir/requirement.txt"
   tar -xf "$dir/pyverbs-$VERSION.tar.gz" -C "$dir" --no-same-owner --strip-components 1
@@ -84,42 +90,86 @@ compile() {
   rm -rf "$dir/tools" "$dir/build/pyverbs"
 }
 
+compile_poster() {
+  local dir=$1 output=$2 work=$1/poster
+  rm -rf "$work"
+  "$PYTHON" -m venv "$work"
+  "$work/bin/pip" install "$CYTHON"
+  "$work/bin/cython" -I "$dir/rdma-core" --module-name kvrail_poster -o "$work/poster.c" "$POSTER"
+  # -fwrapv, because addresses from a peer are added up before they are checked.
+  "${CC:-cc}" -shared -fPIC -O2 -fwrapv -fno-strict-aliasing -o "$work/poster.so" "$work/poster.c" \
+    -I "$(python_value 'sysconfig.get_path("include")')" -I "$dir/build/include" \
+    -L "$dir/build/lib" -Wl,-rpath,"$dir/build/lib" -libverbs
+  mv "$work/poster.so" "$output"
+  rm -rf "$work"
+}
+
+# logged LOG COMMAND...
+logged() {
+  # In the background, because errexit is ignored within a condition.
+  "${@:2}" >"$1" 2>&1 &
+  wait $! || { tail -n 30 "$1" >&2; return 1; }
+}
+
+build_pyverbs() {
+  local dir=$1
+  [ ! -e "$dir/built" ] || return 0
+  if command -v apt-get >/dev/null; then
+    apt_install gcc libc6-dev pkg-config libnl-3-dev libnl-route-3-dev
+  fi
+  pkg-config --exists libnl-3.0 libnl-route-3.0 ||
+    die "install a C compiler, pkg-config and the libnl3 headers (dnf: gcc libnl3-devel)"
+  [ -e "$(python_value 'sysconfig.get_path("include")')/Python.h" ] ||
+    die "install Python's headers (apt: python$(python_value 'sysconfig.get_python_version()')-dev)"
+  rm -rf "$dir"
+  mkdir "$dir"
+  echo "building pyverbs $VERSION, which takes a few minutes; the log is $dir/log"
+  logged "$dir/log" compile "$dir" || die "the build failed"
+  touch "$dir/built"
+}
+
+build_poster() {
+  local dir=$1 package=$1/build/python/pyverbs digest
+  # rdma/native.py looks for this name, and so finds no poster of another source or pyverbs.
+  digest=$(cat "$POSTER" "$package"/qp.*.so | sha256sum) || return
+  local output=$package/kvrail_poster-${digest::16}.so
+  [ ! -e "$output" ] || return 0
+  echo "building the native poster; the log is $dir/poster.log"
+  logged "$dir/poster.log" compile_poster "$dir" "$output"
+}
+
 link_own_build() {
   local dir
   dir=$(realpath -m "$CACHE/pyverbs-$VERSION-$(python_value 'sysconfig.get_config_var("SOABI")')")
   mkdir -p "$CACHE"
   exec 9>"$dir.lock"
   flock 9
-  if [ ! -e "$dir/built" ]; then
-    if command -v apt-get >/dev/null; then
-      apt_install gcc libc6-dev pkg-config libnl-3-dev libnl-route-3-dev
-    fi
-    pkg-config --exists libnl-3.0 libnl-route-3.0 ||
-      die "install a C compiler, pkg-config and the libnl3 headers (dnf: gcc libnl3-devel)"
-    [ -e "$(python_value 'sysconfig.get_path("include")')/Python.h" ] ||
-      die "install Python's headers (apt: python$(python_value 'sysconfig.get_python_version()')-dev)"
-    rm -rf "$dir"
-    mkdir "$dir"
-    echo "building pyverbs $VERSION, which takes a few minutes; the log is $dir/log"
-    # In the background, because errexit is ignored within a condition.
-    compile "$dir" >"$dir/log" 2>&1 &
-    wait $! || { tail -n 30 "$dir/log" >&2; die "the build failed"; }
-    touch "$dir/built"
-  fi
+  build_pyverbs "$dir"
   link "$dir/build/python/pyverbs"
   works
+  build_poster "$dir" &
+  wait $! && return
+  [ $from != build ] || die "the native poster did not build"
+  echo "$0: the native poster did not build, so pyverbs will post the reads, more slowly" >&2
 }
 
 if [ -z "$target" ]; then
   [ "$(python_value 'sys.prefix != sys.base_prefix')" = True ] || [ -n "${CONDA_PREFIX:-}" ] ||
     echo "no environment is active, so this installs for $(command -v "$PYTHON") itself"
   target=$(python_value 'sysconfig.get_path("platlib")')
-  if ! $build && works 2>/dev/null; then
-    echo "pyverbs already works"
+  if [ $from = either ] && [ ! -L "$target/pyverbs" ] && works 2>/dev/null; then
+    echo "pyverbs already works, but has no native poster: for that, run this with --build"
     exit
   fi
 fi
-if $build || ! link_distro_package; then
-  link_own_build
-fi
+case $from in
+  build) link_own_build ;;
+  distro) link_distro_package || die "the distribution has no pyverbs that works with $PYTHON" ;;
+  either)
+    link_own_build &
+    wait $! || {
+      echo "$0: trying the distribution's pyverbs, which has no native poster" >&2
+      link_distro_package || die "the distribution has no pyverbs that works with $PYTHON"
+    } ;;
+esac
 echo "pyverbs works: $target/pyverbs -> $(readlink "$target/pyverbs")"

@@ -1,20 +1,18 @@
 """What the tests run on each node: an engine with a paged cache whose bytes follow from a seed."""
 
-import itertools
 import logging
 import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import torch
 
-from kvrail.rdma import verbs
+from kvrail.rdma import native, posters, verbs
 from kvrail.rdma.nic import Nic
-from kvrail.rdma.queue_pair import QueuePair
+from kvrail.rdma.rail import Rail
 from kvrail.rdma.registry import live_regions
 from kvrail.transfer.engine import TransferEngine
 
@@ -37,7 +35,13 @@ def use_pyverbs(directory):
     for name in [name for name in sys.modules if name.partition(".")[0] == "pyverbs"]:
         del sys.modules[name]
     verbs.load.cache_clear()
+    native.load.cache_clear()
     sys.path.insert(0, directory)
+
+
+def use_poster(poster):
+    if poster == "pyverbs":
+        native.load = lambda: None
 
 
 def pretend_limits(**limits):
@@ -52,12 +56,23 @@ def pretend_limits(**limits):
 
 
 class Side(logging.Handler):
-    def __init__(self, host, seed, *, blocks=128, token_major=False, prepare=None, **settings):
+    def __init__(
+        self,
+        host,
+        seed,
+        *,
+        blocks=128,
+        token_major=False,
+        prepare=None,
+        poster="native",
+        **settings,
+    ):
         """`prepare` changes the process before the engine starts."""
         super().__init__(logging.INFO)
         self._log = []
         logging.getLogger("vllm.kvrail").addHandler(self)
         logging.getLogger("vllm.kvrail").setLevel(logging.INFO)
+        use_poster(poster)
         if prepare:
             prepare()
         self._seed, self._blocks = seed, blocks
@@ -104,16 +119,19 @@ class Side(logging.Handler):
     def begin_read(self, count=None):
         """Start a read, and hold it once two batches are posted, so that a fault is mid-read."""
         held, self._resume = threading.Event(), threading.Event()
-        posts, post = itertools.count(), QueuePair.post
+        posted, post = [], Rail.post
 
-        def post_or_hold(queue_pair, reads):
-            if next(posts) == 2:
-                QueuePair.post = post
+        def post_or_hold(rail, work, batch):
+            if len(posted) == 2:
+                Rail.post = post
+                for queue_pair in posted:
+                    posters.wait([queue_pair], 0)  # The native poster posts only while it waits.
                 held.set()
                 self._resume.wait()
-            post(queue_pair, reads)
+            posted.append(rail.queue_pair)
+            post(rail, work, batch)
 
-        QueuePair.post = post_or_hold
+        Rail.post = post_or_hold
         self._reading = ThreadPoolExecutor().submit(self.read, count)
         assert held.wait(120), "the read was too short to hold"
 
@@ -122,11 +140,13 @@ class Side(logging.Handler):
         return self._reading.result()
 
     def count_work_requests(self, count):
-        with mock.patch.object(
-            QueuePair, "post", autospec=True, side_effect=QueuePair.post
-        ) as post:
-            self.read(count)
-        return sum(len(call.args[1].length) for call in post.call_args_list)
+        before = self._completed_requests()
+        self.read(count)
+        return self._completed_requests() - before
+
+    def _completed_requests(self):
+        counters = self.status()["counters"]
+        return sum(value for name, value in counters.items() if name.startswith("rail_pieces/"))
 
     def withdraw_regions(self):
         self.cache.untyped_storage().resize_(4096)

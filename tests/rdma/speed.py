@@ -1,85 +1,107 @@
 """The RDMA benchmarks.
 
-python -m tests.rdma.speed host                    # the CPU's share; needs only pyverbs
+python -m tests.rdma.speed host                    # the CPU's share, over made-up NICs
 python -m tests.rdma.speed fabric [HOST1,HOST2]    # beside ib_read_bw, on guests by default
 """
 
 import os
 import statistics
 import sys
-import threading
 import time
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 
-from kvrail.core.memory import AddressMap, Lattice, Pieces
-from kvrail.rdma.covering import Covering
-from kvrail.rdma.keys import KeyMap, Keys
-from kvrail.rdma.posting import borrowed_chain
-from kvrail.rdma.work import Work
+from kvrail.core.memory import STORAGE_BITS, AddressMap, Lattice, Pieces
+from kvrail.rdma.keys import Keys
 from kvrail.transfer.engine import TransferEngine
-from kvrail.transfer.transports.rdma_buffers import copy_on_host
+from kvrail.transfer.transports.rdma import RdmaLink
+from kvrail.transfer.transports.rdma_buffers import Bounce
+from tests.rdma import stand_in
 from tests.rdma.sides import PATIENT
 from tests.support.guests import two_nodes
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _ROUNDS = 7
-_KEYS = KeyMap({0: Keys([0], {"nic": [(1 << 40, 7)]})}, ["nic"])
+_LAYERS = 32
 
 
-def median_seconds(job, clock=time.thread_time):
-    job()
-    seconds = []
-    for _ in range(_ROUNDS):
-        start = clock()
-        job()
-        seconds.append(clock() - start)
-    return statistics.median(seconds)
+def scattered_pages(total, factored):
+    """16 KiB pieces of 32 layers: as the planner gives them, or each one anywhere at all."""
+    order, count = np.random.default_rng(0).permutation, total // (16 * KIB)
+    layers = np.arange(_LAYERS) << STORAGE_BITS
+    blocks = (order(4 * count // _LAYERS)[: count // _LAYERS] * 16 * KIB for _ in range(2))
+    columns = Pieces(*blocks, np.full(count // _LAYERS, 16 * KIB))
+    lattice = Lattice(Pieces(layers, layers, layers * 0), columns)
+    return lattice if factored else Lattice.of(lattice.pieces().take(order(count)))
 
 
-def prepare(lattice):
-    """All that a read does for its pieces, but for ibv_post_send itself and any scatter."""
-    pool = AddressMap([(0, 64 * GIB)], "the pool")
-    covering = Covering(lattice)
-    requests = 0
-    for reads in [each.reads for each in covering.rounds(16 * MIB)] or [covering.rest]:
-        pool.resolve(reads.source, reads.length)
-        pool.resolve(reads.destination, reads.length)
-        work = Work(reads, _KEYS, _KEYS, rails=2)
-        for batch in work.waiting:
-            with borrowed_chain() as chain:
-                chain.fill(work.reads(batch, "nic", "nic"))
-            requests += batch.requests
-    return requests
+def one_head_of_eight():
+    """One of eight ranks reads its head of 8,192 tokens of 32 token-major layers: 128 MiB."""
+    slots, blocks = (
+        np.arange(_LAYERS * 16),
+        np.random.default_rng(0).permutation(512) * _LAYERS * 16,
+    )
+    return Lattice(*(Pieces(at * 4096, at * 512, np.full(512, 512)) for at in (slots, blocks)))
+
+
+def stand_in_link(stripe, scatters):
+    """The real link. Its cache is real only if it `scatters`, as nothing else writes to it."""
+    theirs = ours = stand_in.pool(*[[0, GIB]] * _LAYERS)
+    with mock.patch("kvrail.transfer.transports.rdma_buffers.Registry") as registry:
+        registry().keys.return_value = Keys([0], {nic: [(0, 1)] for nic in stand_in.NICS})
+        bounce = Bounce([], torch.device("cpu"), 16 * MIB)
+    cache = np.ones(128 * MIB if scatters else 0, np.uint8)
+    if scatters:
+        ours = ours._replace(bounds=AddressMap([(cache.ctypes.data, cache.size)], "the cache"))
+    else:
+        bounce.scatter = lambda *_: None
+    bounces = SimpleNamespace(lend=lambda _: nullcontext(bounce))
+    transport = SimpleNamespace(pool=ours, needs_flush=False, bounces=bounces, cache=cache)
+    return RdmaLink(transport, stripe, theirs)
+
+
+def millions_a_second(poster, lattice, gbps, scatters):
+    """Pieces for each second of wall time: idle, and with the GIL hogged."""
+    with stand_in.stripe(poster, gbps) as stripe:
+        link = stand_in_link(stripe, scatters)
+
+        def seconds(surroundings):
+            with surroundings():
+                start = time.perf_counter()
+                link.read_lattice(lattice, time.monotonic() + 60)
+                return time.perf_counter() - start
+
+        seconds(nullcontext)
+        return [
+            lattice.size / statistics.median(seconds(surroundings) for _ in range(_ROUNDS)) / 1e6
+            for surroundings in (nullcontext, stand_in.hogged_gil)
+        ]
 
 
 def host():
-    order = np.random.default_rng(0).permutation
-    count = GIB // (16 * KIB)
-    pages = Pieces(order(count) * 16 * KIB, order(count) * 16 * KIB, np.full(count, 16 * KIB))
-    pages = Lattice.of(pages)
-    rate = count / median_seconds(partial(prepare, pages)) / 1e6
-    print(f"1 GiB in scattered 16 KiB pieces: {rate:.1f} million work requests a CPU second")
-
-    done = threading.Event()
-    threading.Thread(target=lambda: all(iter(lambda: not done.is_set(), False))).start()
-    rate = count / median_seconds(partial(prepare, pages), time.perf_counter) / 1e6
-    done.set()
-    print(f"  while another thread never lets go of the GIL: {rate:.1f} million a second")
-
-    # One of eight ranks reads its head of 8,192 tokens of 32 token-major layers.
-    slots, blocks = np.arange(32 * 16), order(512) * 32 * 16
-    tiny = Lattice(*(Pieces(at * 4096, at * 512, np.full(512, 512)) for at in (slots, blocks)))
-    rate = tiny.size / median_seconds(partial(prepare, tiny)) / 1e6
-    print(f"128 MiB in 512-byte pieces: {rate:.1f} million pieces a CPU second")
-    print(f"  in {prepare(tiny)} work requests")
-    buffer, cache = np.ones(16 * MIB, np.uint8), np.ones(128 * MIB, np.uint8)
-    maps = [AddressMap([(array.ctypes.data, array.size)], "memory") for array in (buffer, cache)]
-    scatters = [each.scatter.pieces() for each in Covering(tiny).rounds(buffer.size)]
-    seconds = median_seconds(lambda: [copy_on_host(pieces, *maps) for pieces in scatters])
-    print(f"  scattered into host memory at {cache.size / seconds / 1e9:.1f} GB/s")
+    pages, tiny = scattered_pages(GIB, True), one_head_of_eight()
+    cases = {
+        "1 GiB in 16 KiB pieces, one rail": (pages, [0], False),
+        "  two rails": (pages, [0, 0], False),
+        "  two rails, no pattern": (scattered_pages(GIB, False), [0, 0], False),
+        "  one rail that takes the time of 400 Gb/s": (pages, [400], False),
+        "128 MiB in 16 KiB pieces, one rail": (scattered_pages(128 * MIB, True), [0], False),
+        "128 MiB in 512-byte pieces, less any scatter": (tiny, [0], False),
+        "  with the scatter, into host memory": (tiny, [0], True),
+    }
+    print("Millions of pieces a second. The NICs are tests/rdma/stand_in.c, and move no bytes.")
+    columns = (f"{poster} {state}" for poster in stand_in.POSTERS for state in ("idle", "hogged"))
+    print(" " * 44, *(f"{column:>15}" for column in columns))
+    with stand_in.process() as call:
+        for name, case in cases.items():
+            rates = (call(millions_a_second, poster, *case) for poster in stand_in.POSTERS)
+            print(f"{name:44}", *(f"{rate:15.2f}" for pair in rates for rate in pair), flush=True)
+    print(f"Load average: {os.getloadavg()[0]:.1f}")
 
 
 class Timed:
@@ -142,6 +164,7 @@ def fabric(hosts=None):
     os.environ["KVRAIL_SECRET"] = os.urandom(16).hex()
     with two_nodes(hosts) as nodes:
         compare(nodes, GIB if hosts else 32 * MIB)
+    print(f"Load average: {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

@@ -19,9 +19,16 @@ def set_links(node, state, rails):
     node.shell("; ".join(f"ip link set {rail.interface} {state}" for rail in rails))
 
 
-@pytest.mark.parametrize(("end", "code"), [(0, "rail_unreachable"), (1, "port_down")])
-def test_a_read_outlives_a_rail_which_is_taken_back(nodes, connected, end, code):
-    _, reader = connected()
+@pytest.mark.parametrize(
+    ("end", "code", "poster"),
+    [
+        (0, "rail_unreachable", "native"),
+        (1, "port_down", "native"),
+        (0, "rail_unreachable", "pyverbs"),
+    ],
+)
+def test_a_read_outlives_a_rail_which_is_taken_back(nodes, connected, end, code, poster):
+    _, reader = connected(poster=poster)
     node = nodes[end]
     reader.begin_read()
     set_links(node, "down", node.rails[-1:])
@@ -30,6 +37,7 @@ def test_a_read_outlives_a_rail_which_is_taken_back(nodes, connected, end, code)
     *others, lost = reader.rails()
     assert all(rail["state"] == "up" for rail in others)
     assert (lost["fault"]["code"], lost["failures"]) == (code, 1)
+    assert lost["poster"] == poster
     warning = reader.logged("WARNING")
     assert f"[kvrail:{code}] a read ended with IBV_WC_" in warning
     # Soft-RoCE gives no first error for its own port.

@@ -8,6 +8,7 @@ import subprocess
 import warnings
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,6 +178,11 @@ def cover_directory(directory):
     subprocess.run(["mount", "-t", "tmpfs", "none", directory], check=True)
 
 
+def hide_providers():
+    own = Path(verbs.load().qp.__file__).resolve().parents[2] / "etc/libibverbs.d"
+    cover_directory(str(own) if own.exists() else "/etc/libibverbs.d")
+
+
 def register_half():
     """No driver at hand does this, so it is made to."""
     by_route = registration._by_route
@@ -193,7 +199,7 @@ def register_half():
         (partial(limit_locked_memory, 0), faults.MemlockExceeded),
         (partial(pretend_limits, max_mr=4, max_mr_size=65_536), faults.RegionLimit),
         (partial(cover_directory, "/dev/infiniband"), faults.DeviceNotPassed),
-        (partial(cover_directory, "/etc/libibverbs.d"), faults.ProviderMismatch),
+        (hide_providers, faults.ProviderMismatch),
         (register_half, faults.EmptyRegistration),
     ],
     ids=lambda value: getattr(value, "code", ""),

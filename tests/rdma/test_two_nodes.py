@@ -8,8 +8,10 @@ from functools import partial
 import pytest
 
 from tests.rdma.sides import BLOCK_BYTES, pretend_limits, use_pyverbs
+from tests.rdma.stand_in import POSTERS
 from tests.support.guests import CACHE, ROOT
 from tests.support.guests_agent import limit_locked_memory
+from tests.support.needs import need
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
@@ -29,6 +31,7 @@ def test_every_rail_carries_a_share_of_a_paged_cache(nodes, connected):
         for here, there in zip(nodes[1].rails, nodes[0].rails, strict=True)
     ]
     assert all(rail["state"] == "up" and rail["bytes"] > BLOCK_BYTES for rail in rails)
+    assert {rail["poster"] for rail in rails} == {"native"}
     counters = reader.status()["counters"]
     for rail in rails:
         assert 0 < counters[f"rail_pieces/{rail['name']}"] < rail["bytes"]
@@ -39,14 +42,18 @@ def test_every_rail_carries_a_share_of_a_paged_cache(nodes, connected):
     assert reader.cpu_seconds_while_idle(1) < 0.3
 
 
-@pytest.mark.parametrize("newer", ["server", "reader"])
-def test_pyverbs_from_pypi_works_with_debians(connected, newer):
-    directory = str(CACHE / "pyverbs-from-pypi")
-    command = [ROOT / "scripts/install-pyverbs.sh", "--build", "--target", directory]
-    subprocess.run(["env", f"PYTHON={sys.executable}", *command], check=True)
-    pair = connected(**{newer: {"prepare": partial(use_pyverbs, directory)}})
-    assert "pyverbs-59" in getattr(pair, newer).pyverbs_directory()
+@pytest.mark.parametrize(("older", "poster"), [("server", "native"), ("reader", "pyverbs")])
+def test_pyverbs_from_pypi_works_with_debians(connected, older, poster):
+    directory = str(CACHE / "pyverbs-from-distro")
+    command = [ROOT / "scripts/install-pyverbs.sh", "--distro", "--target", directory]
+    installed = subprocess.run(["env", f"PYTHON={sys.executable}", *command], check=False)
+    need(installed.returncode == 0, "the distribution's pyverbs, for this version of Python")
+    pair = connected(**{older: {"prepare": partial(use_pyverbs, directory)}})
+    from_distro = ["dist-packages" in side.pyverbs_directory() for side in pair]
+    assert from_distro == [older == "server", older == "reader"]
     assert len(pair.reader.read(64).rails) > 1
+    assert {rail["poster"] for rail in pair.reader.rails()} == {poster}
+    assert pair.reader.logged("WARNING").count("install-pyverbs.sh") == (poster == "pyverbs")
 
 
 def test_ports_are_paired_by_subnet_and_not_by_position(nodes, connected):
@@ -90,22 +97,25 @@ def _gid_index(name, prefix):
     return next((gid.index for gid in fitting), None)
 
 
-def test_storages_above_max_mr_size_are_split(connected):
+@pytest.mark.parametrize("poster", POSTERS)
+def test_storages_above_max_mr_size_are_split(connected, poster):
     # The two sizes are no multiple of a page of the cache, so pieces straddle the seams.
     server, reader = connected(
         server={"prepare": partial(pretend_limits, max_mr_size=75 * 4096)},
         reader={"prepare": partial(pretend_limits, max_mr_size=131 * 4096, max_qp_wr=16)},
+        poster=poster,
     )
     assert max(region["bytes"] for region in server.status()["regions"]) == 75 * 4096
     assert reader.read().bytes == 128 * BLOCK_BYTES
 
 
-def test_tiny_pieces_are_read_as_covering_ranges(connected):
-    _, reader = connected(server={"token_major": True})
+@pytest.mark.parametrize("poster", POSTERS)
+def test_tiny_pieces_are_read_as_covering_ranges(connected, poster):
+    _, reader = connected(server={"token_major": True}, poster=poster)
     receipt = reader.read(100)
     assert receipt.bytes / receipt.pieces == 256
     assert any("tiny pieces" in region["tensor"] for region in reader.status()["regions"])
-    assert reader.count_work_requests(100) < receipt.pieces / 50
+    assert 0 < reader.count_work_requests(100) < receipt.pieces / 50
 
 
 def test_without_a_buffer_tiny_pieces_overrun_no_send_queue(connected):

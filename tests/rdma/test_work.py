@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from kvrail.core.errors import BadMessage
 from kvrail.core.memory import AddressMap, Lattice, Pieces
-from kvrail.rdma.covering import Covering
-from kvrail.rdma.keys import KeyMap, Keys
-from kvrail.rdma.work import Work
-from kvrail.transfer.transports.rdma_buffers import copy_on_host
+from kvrail.rdma.covering import Covering, may_be_covered
+from kvrail.rdma.keys import KeyMap, Keys, Pool
+from kvrail.rdma.work import ArrayWork
+from kvrail.transfer.transports.rdma_buffers import copy_with_numpy
 
 SIZE = 1 << 21
 SOURCE = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
@@ -33,9 +33,10 @@ def copy(pieces, source, destination):
     return destination
 
 
-def key_map(offsets):
+def pool(offsets):
     """As with dma-buf, each region's addresses start afresh. Its key is its number."""
-    return KeyMap({0: Keys(offsets, {"nic": [(64, key) for key in range(len(offsets))]})}, ["nic"])
+    keys = Keys(offsets, {"nic": [(64, key) for key in range(len(offsets))]})
+    return Pool(AddressMap([(0, SIZE)], "memory"), KeyMap({0: keys}, ["nic"]))
 
 
 def as_a_nic_would(offsets, addresses, keys, lengths):
@@ -45,15 +46,17 @@ def as_a_nic_would(offsets, addresses, keys, lengths):
     return starts
 
 
-@given(seeds, st.integers(1, 600), seams, seams, st.integers(1, 4), st.sampled_from([3, 10_000]))
+@given(seeds, st.integers(1, 600), seams, seams, st.integers(1, 4), st.sampled_from([3, 500]))
 @settings(max_examples=30, deadline=None)
 def test_batches_stay_within_regions_and_limits(seed, count, remote, local, rails, max_count):
     pieces = random_pieces(seed, count, [1, 512, 4096, 700_000] if count < 20 else [1, 3000])
-    work = Work(pieces, key_map(remote), key_map(local), rails=rails, max_count=max_count)
+    work = ArrayWork(
+        Lattice.of(pieces), pool(remote), pool(local), rails=rails, max_count=max_count
+    )
     cache = np.zeros(SIZE, np.uint8)
     for batch in work.waiting:
         reads = work.reads(batch, "nic", "nic")
-        assert 0 < batch.requests == len(reads.length) <= min(max_count, 500)
+        assert 0 < batch.requests == len(reads.length) <= max_count
         assert batch.size == reads.length.sum()
         source = as_a_nic_would(remote, reads.remote_address, reads.remote_key, reads.length)
         target = as_a_nic_would(local, reads.local_address, reads.local_key, reads.length)
@@ -79,15 +82,17 @@ def test_covering_ranges_deliver_the_same_bytes(seed, buffer_bytes, factored):
     lattice = random_lattice(seed)
     pieces = lattice.pieces()
     covering = Covering(lattice if factored else Lattice.of(pieces))
+    assert may_be_covered(lattice if factored else Lattice.of(pieces))
     assert covering.covers_any
     buffer, cache = np.zeros(buffer_bytes, np.uint8), np.zeros(SIZE, np.uint8)
     maps = [AddressMap([(array.ctypes.data, array.size)], "memory") for array in (buffer, cache)]
-    for reads, scatter in covering.rounds(buffer_bytes):
+    for ranges, scatter in covering.rounds(buffer_bytes):
+        reads = ranges.pieces()
         assert (reads.destination + reads.length).max() <= buffer_bytes
         assert (reads.source + reads.length).max() <= (pieces.source + pieces.length).max()
         buffer[:] = 0
         copy(reads, SOURCE, buffer)
-        copy_on_host(scatter.pieces(), *maps)
+        copy_with_numpy(scatter.pieces(), *maps)
     copy(covering.rest, SOURCE, cache)
     assert np.array_equal(cache, copy(pieces, SOURCE, np.zeros(SIZE, np.uint8)))
 
@@ -101,6 +106,15 @@ def test_few_large_or_distant_pieces_are_read_as_they_are(count, length, stride)
     for lattice in (Lattice.of(pieces), Lattice(pieces, pieces.take(slice(1)))):
         covering = Covering(lattice)
         assert (covering.covers_any, covering.rest.size) == (False, count)
+
+
+@pytest.mark.parametrize("where", [0, 499, 500, 1200])
+def test_one_tiny_piece_is_noticed_wherever_it_is(where):
+    pieces = Pieces(*np.full((3, 1201), 4096))
+    assert not may_be_covered(Lattice(pieces, pieces, pieces))
+    pieces.length[where] -= 1
+    assert may_be_covered(Lattice.of(pieces))
+    assert may_be_covered(Lattice(pieces, pieces))
 
 
 @pytest.mark.parametrize(

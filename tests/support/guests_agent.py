@@ -182,7 +182,7 @@ def serve():
     faulthandler.enable()
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
-    importlib.import_module("kvrail.rdma.verbs").load()
+    importlib.import_module("kvrail.rdma.native").load()
     agent = Agent()
     try:
         while True:

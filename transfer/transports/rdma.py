@@ -16,7 +16,8 @@ from ...core.memory import AddressMap, Lattice, Pieces
 from ...device import gpudirect
 from ...device.gpus import find_gpu, read_gpus
 from ...device.storage import Storage
-from ...rdma.covering import Covering
+from ...rdma import native, posters
+from ...rdma.covering import Covering, may_be_covered
 from ...rdma.keys import KeyMap, Keys, Pool
 from ...rdma.local_port import LocalPort
 from ...rdma.nic import Nic
@@ -27,7 +28,6 @@ from ...rdma.registry import Registry
 from ...rdma.responder import Join, Joined, Responder
 from ...rdma.selection import select_ports
 from ...rdma.stripe import Stripe
-from ...rdma.work import Work
 from ..pool import Storages
 from .base import Context, Link, Remote, Session, Transport
 from .rdma_buffers import Bounces, scratch_memory
@@ -65,6 +65,8 @@ class RdmaTransport(Transport):
             self.needs_flush = on_gpu and gpudirect.read_support(context.device).needs_flush
             self._resources = resources.pop_all()
         self.pool = self._pool()
+        if context.reads:
+            native.load()  # So that its absence is logged at start-up.
 
     def expose(self, storage: Storage) -> bytes:
         self._registry.add(storage)
@@ -92,13 +94,20 @@ class RdmaTransport(Transport):
         theirs = Pool(AddressMap(extents, f"the memory of {remote.address}"), KeyMap(keys, nics))
 
         ours = self._registry.keys(self._scratch, remote=False)
-        scratches = KeyMap({0: card.scratch}, nics), KeyMap({0: ours}, ours.nics)
-        small, full = (Pieces(*np.array([[0], [0], [size]])) for size in (1, _PROBE_BYTES))
+        bounds = AddressMap([(0, _PROBE_BYTES)], "the scratch memory")
+        scratches = (
+            Pool(bounds, KeyMap({0: card.scratch}, nics)),
+            Pool(bounds, KeyMap({0: ours}, ours.nics)),
+        )
+        small, full = (
+            posters.plan(Lattice.of(Pieces(*np.array([[0], [0], [size]]))), *scratches)
+            for size in (1, _PROBE_BYTES)
+        )
         target = Target(
             remote.address,
             self.context.settings,
             ask=lambda join: wire.unpack(remote.call(wire.pack(join)), Joined),
-            probes=(Work(small, *scratches), Work(full, *scratches)),
+            probes=(small, full),
         )
         return RdmaLink(self, Stripe(self.ports, card.ports, target), theirs)
 
@@ -157,22 +166,19 @@ class RdmaLink(Link):
 
     def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         moved: Counter[str] = Counter()
-        covering = Covering(lattice)
-        pieces = covering.rest
-        if covering.covers_any and not self._read_covering(covering, deadline, moved):
-            pieces = lattice.pieces()
-        if pieces.size:
-            moved.update(self.read_directly(pieces, deadline))
+        if may_be_covered(lattice) and not posters.beats_covering(self._stripe.slowest_gbps):
+            covering = Covering(lattice)
+            if covering.covers_any and self._read_covering(covering, deadline, moved):
+                lattice = Lattice.of(covering.rest)
+        if lattice.size:
+            moved.update(self._read_into_cache(lattice, deadline))
         return moved
 
     def read_directly(
         self, pieces: Pieces, deadline: float, *, only: str | None = None
     ) -> Mapping[str, int]:
         """One work request for each piece. `only` names a rail, in order to test it alone."""
-        moved = self._read_into(self._transport.pool, pieces, deadline, only)
-        if self._transport.needs_flush:
-            gpudirect.flush_writes(self._transport.context.device)
-        return moved
+        return self._read_into_cache(Lattice.of(pieces), deadline, only)
 
     def take_effort(self) -> Mapping[str, tuple[int, float]]:
         return self._stripe.take_effort()
@@ -183,12 +189,13 @@ class RdmaLink(Link):
     def close(self) -> None:
         self._stripe.close()
 
-    def _read_into(
-        self, ours: Pool, pieces: Pieces, deadline: float, only: str | None = None
+    def _read_into_cache(
+        self, lattice: Lattice, deadline: float, only: str | None = None
     ) -> Mapping[str, int]:
-        self._theirs.bounds.resolve(pieces.source, pieces.length)
-        ours.bounds.resolve(pieces.destination, pieces.length)
-        return self._stripe.read(pieces, self._theirs.keys, ours.keys, deadline, only=only)
+        moved = self._stripe.read(lattice, self._theirs, self._transport.pool, deadline, only=only)
+        if self._transport.needs_flush:
+            gpudirect.flush_writes(self._transport.context.device)
+        return moved
 
     def _read_covering(self, covering: Covering, deadline: float, moved: Counter[str]) -> bool:
         """False if there is no memory for a buffer, which leaves the slow way."""
@@ -200,7 +207,7 @@ class RdmaLink(Link):
                 self._transport.throttle.log(logging.WARNING, "bounce", message)
                 return False
             for reads, scatter in covering.rounds(bounce.size):
-                moved.update(self._read_into(bounce.pool, reads, deadline))
+                moved.update(self._stripe.read(reads, self._theirs, bounce.pool, deadline))
                 bounce.scatter(scatter, self._transport.pool.bounds)
         return True
 

@@ -15,6 +15,7 @@ from ...core.memory import AddressMap, Int64s, Lattice, Pieces
 from ...core.settings import MIB
 from ...device import cuda
 from ...device.storage import Storage
+from ...rdma import native
 from ...rdma.keys import KeyMap, Pool
 from ...rdma.nic import Nic
 from ...rdma.registry import Registry
@@ -74,7 +75,7 @@ class Bounce:
 
     def scatter(self, lattice: Lattice, cache: AddressMap) -> None:
         if not self._copier:
-            copy_on_host(lattice.pieces(), self.pool.bounds, cache)
+            copy_on_host(lattice, self.pool.bounds, cache)
             return
         try:
             self._copier.start(lattice, self.pool.bounds, cache)
@@ -118,7 +119,14 @@ class Bounces:
             self.made.pop().close()
 
 
-def copy_on_host(pieces: Pieces, source: AddressMap, destination: AddressMap) -> None:
+def copy_on_host(lattice: Lattice, source: AddressMap, destination: AddressMap) -> None:
+    if native.load():
+        native.copy(lattice, source, destination)
+    else:
+        copy_with_numpy(lattice.pieces(), source, destination)
+
+
+def copy_with_numpy(pieces: Pieces, source: AddressMap, destination: AddressMap) -> None:
     """One gather and one scatter for each length, of which a plan has few."""
     sources = source.resolve(pieces.source, pieces.length)
     destinations = destination.resolve(pieces.destination, pieces.length)

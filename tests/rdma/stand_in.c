@@ -1,0 +1,132 @@
+// The calls of libibverbs that a read makes, for NICs that note each request and move no bytes.
+// A batch is finished when a port of the NIC's rate would have carried it.
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/timerfd.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { NICS = 2, NOTES = 1 << 17, MAX_DEPTH = 1 << 15 };
+
+// stand_in.py sees these three as arrays of int64.
+struct { int64_t nic, opcode, flags, remote_address, remote_key, local_address, local_key, length; }
+    notes[NOTES];
+struct { int64_t gbps, good_batches, status, post_error, most_requests, most_bytes, queue_pairs; }
+    nics[NICS];
+struct { int64_t noted; } totals;
+
+struct queue {
+  struct ibv_cq cq;
+  struct { int64_t due, requests, bytes; } batches[MAX_DEPTH];
+  int64_t posted, finished, requests, bytes, depth, busy_until, armed;
+};
+
+static struct ibv_device devices[NICS] = {{.name = "nic0"}, {.name = "nic1"}};
+static struct ibv_device *device_list[] = {devices, devices + 1, NULL};
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+// The channel is a timer, which rings when the oldest batch is due.
+static void set_timer(struct queue *queue) {
+  if (!queue->armed || queue->finished == queue->posted) return;
+  int64_t due = queue->batches[queue->finished % MAX_DEPTH].due;
+  struct itimerspec timer = {.it_value = {due / 1000000000, due % 1000000000}};
+  timerfd_settime(queue->cq.channel->fd, TFD_TIMER_ABSTIME, &timer, NULL);
+  queue->armed = 0;
+}
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused) {
+  struct queue *queue = (struct queue *)qp->send_cq;
+  int nic = qp->context->device - devices;
+  int64_t requests = 0, bytes = 0;
+  for (; request; request = request->next) {
+    *refused = request;
+    if (nics[nic].post_error && nics[nic].good_batches <= 0) return nics[nic].post_error;
+    if (request->num_sge != 1) return EINVAL;
+    if (++queue->requests > queue->depth) return ENOMEM;
+    struct ibv_sge *entry = request->sg_list;
+    notes[totals.noted++ % NOTES] = (typeof(*notes)){
+        nic, request->opcode, request->send_flags, request->wr.rdma.remote_addr,
+        request->wr.rdma.rkey, entry->addr, entry->lkey, entry->length};
+    requests++, bytes += entry->length;
+    if (!(request->send_flags & IBV_SEND_SIGNALED)) continue;
+    int64_t start = now() > queue->busy_until ? now() : queue->busy_until;
+    queue->busy_until = start + (nics[nic].gbps ? bytes * 8 / nics[nic].gbps : 0);
+    queue->batches[queue->posted++ % MAX_DEPTH] =
+        (typeof(*queue->batches)){queue->busy_until, requests, bytes};
+    queue->bytes += bytes;
+    requests = bytes = 0;
+  }
+  if (queue->requests > nics[nic].most_requests) nics[nic].most_requests = queue->requests;
+  if (queue->bytes > nics[nic].most_bytes) nics[nic].most_bytes = queue->bytes;
+  set_timer(queue);
+  return 0;
+}
+
+static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *completion) {
+  struct queue *queue = (struct queue *)cq;
+  int nic = cq->context->device - devices;
+  typeof(*queue->batches) batch = queue->batches[queue->finished % MAX_DEPTH];
+  if (queue->finished == queue->posted || batch.due > now()) return 0;
+  queue->finished++, queue->requests -= batch.requests, queue->bytes -= batch.bytes;
+  int status = nics[nic].good_batches-- > 0 ? IBV_WC_SUCCESS : nics[nic].status;
+  *completion = (struct ibv_wc){.status = status, .vendor_err = status ? 0x81 : 0};
+  return 1;
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only) {
+  ((struct queue *)cq)->armed = 1;
+  set_timer((struct queue *)cq);
+  return 0;
+}
+
+struct channel { struct ibv_comp_channel channel; struct ibv_cq *cq; };
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **context) {
+  uint64_t rings;
+  *cq = ((struct channel *)channel)->cq;
+  return read(channel->fd, &rings, sizeof rings) > 0 ? 0 : -1;
+}
+
+#define NEW(type, ...) memcpy(malloc(sizeof(type)), &(type){__VA_ARGS__}, sizeof(type))
+
+struct ibv_device **(ibv_get_device_list)(int *count) { return *count = NICS, device_list; }
+struct ibv_context *ibv_open_device(struct ibv_device *device) {
+  return NEW(struct ibv_context, .device = device,
+             .ops = {.post_send = post_send, .poll_cq = poll_cq, .req_notify_cq = req_notify_cq});
+}
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd, context); }
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context) {
+  return NEW(struct channel, {context, timerfd_create(CLOCK_MONOTONIC, 0)});
+}
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_context,
+                             struct ibv_comp_channel *channel, int vector) {
+  struct queue *queue = calloc(1, sizeof *queue);
+  queue->cq.context = context, queue->cq.channel = channel;
+  return ((struct channel *)channel)->cq = &queue->cq;
+}
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attributes) {
+  ((struct queue *)attributes->send_cq)->depth = attributes->cap.max_send_wr;
+  nics[pd->context->device - devices].queue_pairs++;
+  return NEW(struct ibv_qp, .context = pd->context, .send_cq = attributes->send_cq,
+             .qp_type = attributes->qp_type);
+}
+int ibv_destroy_qp(struct ibv_qp *qp) {
+  nics[qp->context->device - devices].queue_pairs--;
+  return free(qp), 0;
+}
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel) {
+  return close(channel->fd), free(channel), 0;
+}
+int ibv_destroy_cq(struct ibv_cq *cq) { return free(cq), 0; }
+int ibv_dealloc_pd(struct ibv_pd *pd) { return free(pd), 0; }
+int ibv_close_device(struct ibv_context *context) { return free(context), 0; }
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask) { return 0; }
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
+void ibv_free_device_list(struct ibv_device **list) {}
