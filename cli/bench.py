@@ -105,7 +105,7 @@ def _show(report: "Report") -> None:
     table = Table("transport", "case", box=box.SIMPLE_HEAD, pad_edge=False)
     direct = any(result.without_grant for result in report.results)
     headings = ["MiB", "pieces", "ms", "GB/s", "ceiling ms", "of ceiling"]
-    headings += ["ms, no grant"] if direct else []
+    headings += ["ms, no grant", "ms, no board"] if direct else []
     for heading in [*headings, *(["NIXL ms", "speed-up"] if compared else []), "verified"]:
         table.add_column(heading, justify="right")
     for result in report.results:
@@ -123,7 +123,8 @@ def _show(report: "Report") -> None:
             *((f"{ceiling.median_ms:.2f}", f"{ceiling.median_ms / ours:.0%}") if ceiling else "--"),
         ]
         if direct:
-            cells.append(f"{result.without_grant.median_ms:.2f}" if result.without_grant else "-")
+            others = result.without_grant, result.without_board
+            cells += (f"{figure.median_ms:.2f}" if figure else "-" for figure in others)
         if compared:
             wrong = "" if not nixl or nixl.verified else " (wrong bytes)"
             cells += (

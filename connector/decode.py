@@ -14,6 +14,7 @@ from ..handshake.claims import Claim, ClaimTable
 from ..handshake.keeper import ClaimKeeper
 from ..handshake.secret import Secret
 from ..handshake.ticket import Ticket
+from ..transfer.loader import report_failure
 from ..transfer.loads import Load
 from . import requests
 from .profile import Profile
@@ -164,10 +165,7 @@ class DecodeSide:
         self._throttle.log(logging.WARNING, reason, text)
 
     def _refuse(self, request_id: str, error: KVRailError) -> None:
-        self._tally.note_failure(error, request_id)
-        bug = error if error.code == KVRailError.code else None
-        text = f"kvrail could not load request {request_id}: {error}"
-        self._throttle.log(logging.ERROR, error.code, text, bug)
+        report_failure(request_id, error, self._tally, self._throttle)
         if not self._profile.recomputes:
             self._waiting[request_id] = _Arrival(None)
 

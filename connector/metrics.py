@@ -22,6 +22,7 @@ COUNTERS = {
     "bytes": (["transport"], "Bytes of KV read from prefill engines."),
     "pieces": (["transport"], "Contiguous pieces in which they were read."),
     "loads": (["transport"], "Loads that a rank completed."),
+    "express_loads": ([], "Those of them that found their blocks on a lease board."),
     "rail_bytes": (["rail"], "Bytes read over each RDMA rail."),
     "rail_pieces": (["rail"], "Work requests in which they were read."),
     "rail_busy_seconds": (["rail"], "Time for which each RDMA rail had reads in flight."),

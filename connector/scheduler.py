@@ -33,11 +33,16 @@ class SchedulerHalf:
     def __init__(self, config: VllmConfig, settings: Settings, profile: Profile) -> None:
         self._config, self._settings, self._profile = config, settings, profile
         self._drafts = config.speculative_config is not None
+        # Data-parallel ranks may step together, so none is ever idle by itself.
+        self._alone = config.parallel_config.data_parallel_size == 1
+        self._running: set[str] = set()
         self._tally, self._throttle = Tally(), Throttle()
         self.reporter = Reporter(self._tally)
         self.issuer = Issuer(settings)
         secret, hosts = Secret.load(), deployment.hosts(settings)
         with ExitStack() as resources:
+            if profile.produces and settings.transport in ("auto", "cuda_ipc"):
+                self.issuer.open_board(resources)
             self._keeper = ClaimKeeper(secret, settings)
             resources.callback(self._keeper.close)
             handlers = {**self.issuer.handlers, AskStatus: lambda *_: Status(self._status())}
@@ -69,7 +74,11 @@ class SchedulerHalf:
             self.prefill.step(scheduled, blocks.resolve_block_ids)
         loads, refusals = self.decode.take_work()
         settle = self._drafts and self.prefill.involves(scheduled)
-        return StepWork(loads, refusals, self.prefill.take_frees(), settle)
+        self._running -= output.finished_req_ids
+        for request in output.scheduled_new_reqs:
+            self._running.add(request.req_id)
+        idle = self._alone and not self._running
+        return StepWork(loads, refusals, self.prefill.take_frees(), settle, idle)
 
     def close(self) -> None:
         self._resources.close()

@@ -20,6 +20,8 @@ class StepWork(KVConnectorMetadata):
     """vLLM frees a request's blocks only on its workers' word, so they repeat these."""
     settle: bool = False
     """The step computes a hand-off, and a drafter writes KV after the step's output is taken."""
+    idle: bool = False
+    """No request is running, so a worker that waits a moment for its copies delays nothing."""
 
 
 @dataclass

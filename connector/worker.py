@@ -21,6 +21,9 @@ from .metrics import Reporter
 from .profile import Profile
 from .step import RankAddress, StepWork
 
+# An idle engine sleeps for a millisecond between steps, in which a copy on the GPU often ends.
+_LINGER_SECONDS = 0.002
+
 
 class WorkerHalf:
     def __init__(
@@ -73,6 +76,8 @@ class WorkerHalf:
     def start(self, work: StepWork) -> None:
         for load in work.loads:
             self._loader.start(load)
+        if work.idle:
+            self._loader.poll(_LINGER_SECONDS)
         if work.refusals or work.frees:
             self._results.finished_sending.update(work.frees)
             self._results.finished_recving.update(work.refusals)

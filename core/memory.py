@@ -5,7 +5,6 @@ arrays, yet it is no pointer, and pieces of two storages are never adjacent.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Annotated, NamedTuple, Self
 
 import msgspec
@@ -80,17 +79,6 @@ class Pieces(NamedTuple):
             stop = min(int(ends.searchsorted(done + max_bytes, "right")), start + max_pieces)
             yield pieces.take(slice(start, stop))
             start = stop
-
-    def shares(self, count: int) -> list["Pieces"]:
-        """The same bytes in the same order, in at most `count` parts of about equal size."""
-        if count == 1:
-            return [self]
-        total = self.total_bytes
-        # Cuts fall on multiples of 4 KiB within a piece, so aligned pieces stay aligned.
-        pieces = self.split(max(total // (16 * count) // 4096, 1) * 4096)
-        marks = np.arange(1, count) * total // count
-        cuts = np.unique([0, *np.cumsum(pieces.length).searchsorted(marks, "right"), pieces.size])
-        return [pieces.take(slice(start, stop)) for start, stop in pairwise(cuts.tolist())]
 
     @staticmethod
     def join(parts: Sequence["Pieces"]) -> "Pieces":

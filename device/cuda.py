@@ -37,14 +37,14 @@ def current(device: torch.device) -> AbstractContextManager[None]:
     """Use the context that torch uses for `device`. A new thread has none."""
     if getattr(_adopted, "device", None) is None and current_thread().name.startswith("kvrail"):
         # Our own threads keep theirs, as each driver call hands the GIL to whoever wants it.
-        check(driver().cuCtxSetCurrent(_primary_context(device.index or 0)), "cuCtxSetCurrent")
+        check(driver().cuCtxSetCurrent(primary_context(device.index or 0)), "cuCtxSetCurrent")
         _adopted.device = device
     return nullcontext() if getattr(_adopted, "device", None) == device else _pushed(device)
 
 
 @contextmanager
 def _pushed(device: torch.device) -> Iterator[None]:
-    check(driver().cuCtxPushCurrent(_primary_context(device.index or 0)), "cuCtxPushCurrent")
+    check(driver().cuCtxPushCurrent(primary_context(device.index or 0)), "cuCtxPushCurrent")
     try:
         yield
     finally:
@@ -52,7 +52,7 @@ def _pushed(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def _primary_context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     check(driver().cuInit(0), "cuInit")
     handle = check(driver().cuDeviceGet(index), "cuDeviceGet")
     return check(driver().cuDevicePrimaryCtxRetain(handle), "cuDevicePrimaryCtxRetain")

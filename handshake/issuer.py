@@ -4,11 +4,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core.log import brief
+from ..core.log import brief, logger
 from ..core.settings import Settings
+from .board import BOARD_BYTES, Board
 from .leases import Lease, LeaseTable
 from .messages import (
     AskGrant,
@@ -18,10 +19,12 @@ from .messages import (
     Ranks,
     Release,
     Renew,
+    SharedPlace,
     Standings,
     Watch,
 )
 from .server import Caller, Handler
+from .shared_memory import share
 
 
 class Issuer:
@@ -35,13 +38,29 @@ class Issuer:
         self._table = LeaseTable(settings.lease_seconds, settings.max_lease_seconds)
         self._lock = threading.Lock()
         self._awaited = False
+        self._board_place: SharedPlace | None = None
         self.handlers: dict[type, Handler] = {
-            AskRanks: lambda *_: Ranks(self.incarnation, self.ranks),
+            AskRanks: lambda *_: Ranks(self.incarnation, self.ranks, self._board_place),
             AskGrant: self._grant,
             Renew: self._renew,
             Watch: self._watch,
             Release: self._release,
         }
+
+    def open_board(self, resources: ExitStack) -> None:
+        """Show the pinned blocks to readers on this host, until `resources` is closed."""
+        try:
+            memory, self._board_place = share(BOARD_BYTES, resources)
+        except OSError as error:
+            logger.warning("kvrail has no lease board, so all readers ask for grants: %s", error)
+            return
+        self._table.board = board = Board(memory)
+
+        @resources.callback
+        def _() -> None:
+            with self._lock:
+                board.clear()
+                self._table.board = self._board_place = None
 
     @contextmanager
     def changing(self) -> Iterator[tuple[LeaseTable, float]]:

@@ -22,6 +22,7 @@ from typing import Literal
 
 from ..core.errors import LeaseGone
 from ..core.geometry import BlockList
+from .board import Board, Pinned
 from .messages import Grant, Standing
 
 # A holder's clock may run this much slower than the prefill engine's. Quartz is within 0.01%,
@@ -63,6 +64,7 @@ class LeaseTable:
     def __init__(self, lease_seconds: float, max_seconds: float) -> None:
         self._lease_seconds, self._max_seconds = lease_seconds, max_seconds
         self.leases: dict[bytes, Lease] = {}
+        self.board: Board | None = None
         self._epochs = itertools.count(1)
         # For each sealed lease, at least one time that is not after its end.
         self._checks: list[tuple[float, bytes]] = []
@@ -106,10 +108,14 @@ class LeaseTable:
             self.cancel(lease_id, now)
             return False
         heapq.heappush(self._checks, (self.end_of(lease), lease_id))
+        if self.board:
+            self.board.post(lease_id, Pinned(blocks, lease.tokens))
         return True
 
     def cancel(self, lease_id: bytes, now: float) -> Lease:
         """Only `collect` may do this to a lease that pins blocks."""
+        if self.board:
+            self.board.take_down(lease_id)
         if self._note_on(lease_id, now) != "declined":
             self._note(lease_id, "ended", now)
         return self.leases.pop(lease_id)

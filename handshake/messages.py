@@ -113,9 +113,21 @@ class AskRanks(Message, frozen=True):
     pass
 
 
+class SharedPlace(msgspec.Struct, frozen=True):
+    """Where processes on the same host find a piece of shared memory."""
+
+    boot_id: str
+    pid_namespace: int
+    pid: int
+    descriptor: int
+    name: str
+
+
 class Ranks(Message, frozen=True):
     incarnation: Id
     ranks: list[Endpoint]
+    board: SharedPlace | None = None
+    """A board with another layout would need another field."""
 
 
 class AskGrant(Message, frozen=True):

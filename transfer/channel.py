@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..core.address import Address
@@ -42,14 +42,15 @@ class Channel:
     def __init__(self, node: Node, address: Address, incarnation: bytes | None = None) -> None:
         self._node, self.address = node, address
         settings = node.context.settings
-        self._client = ControlClient(address, node.context.secret, settings.connect_timeout_seconds)
+        self.client = ControlClient(address, node.context.secret, settings.connect_timeout_seconds)
         self._link: Link | None = None
         self._benched: dict[TransportName, _Benched] = {}
         self._announced: TransportName | None = None
         self.transport: TransportName | None = None
         self.losers: dict[TransportName, KVRailError] = {}
+        self.before_drop: Callable[[], None] = lambda: None
         try:
-            self._memory = self._client.ask(AskMemory(), Memory)
+            self._memory = self.client.ask(AskMemory(), Memory)
             self.incarnation = self._memory.incarnation
             if incarnation not in (None, self.incarnation):
                 raise PeerRestarted("the peer restarted, or registered other memory", peer=address)
@@ -60,8 +61,12 @@ class Channel:
             self.close()
             raise
 
+    @property
+    def mapping(self) -> AddressMap | None:
+        return self._link.mapping if self._link else None
+
     def fault(self) -> KVRailError | None:
-        return self._client.fault()
+        return self.client.fault()
 
     def link(self) -> Link:
         """The link to use now, which is a faster one again once its rest is over."""
@@ -103,7 +108,7 @@ class Channel:
                     self._node.tally.add("rail_pieces", rail, amount=pieces)
                     self._node.tally.add("rail_busy_seconds", rail, amount=seconds)
                 if self._node.context.settings.verify != "off":
-                    verify(self._node, self._client, lattice.pieces())
+                    verify(self._node, self.client, lattice.pieces())
                 return name, rails
 
     def status(self) -> dict[str, Any]:
@@ -117,7 +122,7 @@ class Channel:
 
     def close(self) -> None:
         self._drop_link()
-        self._client.close()
+        self.client.close()
 
     def _connect(self, name: TransportName, now: float) -> Link:
         if error := self._node.unusable.get(name):
@@ -129,7 +134,7 @@ class Channel:
             raise benched.error.with_traceback(None)
 
         def call(question: bytes) -> bytes:
-            return self._client.ask(AskTransport(name, question), TransportAnswer).answer
+            return self.client.ask(AskTransport(name, question), TransportAnswer).answer
 
         remote = Remote(self.address, self._memory.cards[name], self._descs, call)
         try:
@@ -180,4 +185,5 @@ class Channel:
     def _drop_link(self) -> None:
         link, self._link, self.transport = self._link, None, None
         if link:
+            self.before_drop()
             link.close()

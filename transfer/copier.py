@@ -1,9 +1,9 @@
 """Copies pieces on a GPU: one launch for all of them, on a stream of its own."""
 
 import ctypes
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +12,22 @@ from numpy.typing import NDArray
 from ..core.errors import CudaFailure, MissingDependency, OutOfBounds
 from ..core.memory import OFFSET_MASK, AddressMap, Lattice, Pieces
 from ..device import cuda
+from . import _native
 
-HEADER_WORDS = 6
-TILE_BYTES = 16 << 10
 MAX_STORAGES = 4096
-
-_MAX_GRID_Y = 65_535
-# No program should run much longer than the others.
-_MAX_TILES_PER_PROGRAM = 8
 
 ZEROS = AddressMap([(0, OFFSET_MASK)], "zeros")
 """As a source, makes the kernel write zeros."""
+
+
+class Kernel(NamedTuple):
+    """What the C code needs to launch the copy kernel, without Triton."""
+
+    library: str
+    context: int
+    function: int
+    threads: int
+    shared_bytes: int
 
 
 class Copier:
@@ -30,116 +35,31 @@ class Copier:
 
     def __init__(self, device: torch.device, capacity: int = 1 << 17) -> None:
         """`capacity` is the most rows, columns and other pieces in a launch."""
-        self._device, self._capacity = device, capacity
-        self._kernel = _compiled(device)
-        self._driver = driver = cuda.driver()
-        self._running = False
-        size = 8 * (1 + HEADER_WORDS + 4 * MAX_STORAGES + 3 * capacity)
-        with cuda.current(device), ExitStack() as resources:
-            _, highest = cuda.check(driver.cuCtxGetStreamPriorityRange(), "asking for priorities")
-            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            created = driver.cuStreamCreateWithPriority(flags, highest)
-            self._stream = cuda.check(created, "creating a stream")
-            resources.callback(driver.cuStreamDestroy, self._stream)
-            self._on_device = int(cuda.check(driver.cuMemAlloc(size), "allocating a work list"))
-            resources.callback(driver.cuMemFree, self._on_device)
-            words = allocate_pinned(size, resources).view(np.int64)
-            self._resources = resources.pop_all()
-        self._faults, self._work = words[:1], words[1:]
-        self._faults[0] = 0
-        self._faults_pointer, self._work_pointer = words.ctypes.data, self._work.ctypes.data
+        self._native = _native.Copier(loaded_kernel(device), capacity)
 
-    def copy(self, pieces: Pieces, source: AddressMap, destination: AddressMap) -> None:
-        self.start(Lattice.of(pieces), source, destination)
-        self.wait()
+    def copy(self, lattice: Lattice, source: AddressMap, destination: AddressMap) -> None:
+        """Whether it returns or raises, nothing is written afterwards."""
+        self._native.start(lattice, source, destination, True)
 
-    def start(self, lattice: Lattice, source: AddressMap, destination: AddressMap) -> None:
-        """Whatever happens, the bytes may be written until `wait` has been called."""
-        mean = lattice.total_bytes // lattice.size
-        programs = min(max(-(-mean // TILE_BYTES), 1), _MAX_GRID_Y)
-        longest = programs * TILE_BYTES * _MAX_TILES_PER_PROGRAM
-        rows, columns, rest = lattice
-        columns, rest = (_evened(part, longest, destination) for part in (columns, rest))
-        if rows.size + columns.size + rest.size <= self._capacity:
-            self._launch(Lattice(rows, columns, rest), programs, source, destination)
-            return
-        pieces = Lattice(rows, columns, rest).pieces()
-        for first in range(0, pieces.size, self._capacity):
-            part = pieces.take(slice(first, first + self._capacity))
-            self._launch(Lattice.of(part), programs, source, destination)
+    def start(self, lattice: Lattice, source: AddressMap, destination: AddressMap) -> int:
+        """Queue a copy, and return its mark. If this or `reached` raises, call `wait`."""
+        return self._native.start(lattice, source, destination, False)
 
-    def start_on_engines(self, sources: list[int], targets: list[int], sizes: list[int]) -> None:
-        """Like `start`, but between checked pointers. Needs `has_batched_copies()`."""
-        pointer = self._driver.CUdeviceptr
-        sources, targets = list(map(pointer, sources)), list(map(pointer, targets))
-        self._running = True
-        with cuda.current(self._device):
-            queued = self._driver.cuMemcpyBatchAsync(
-                targets, sources, sizes, len(sizes), [_in_stream_order()], [0], 1, self._stream
-            )
-        cuda.check(queued, "queueing copies")
+    def reached(self, mark: int, seconds: float = 0) -> bool:
+        """Whether all copies up to `mark` have finished, spinning for up to `seconds`."""
+        return self._native.reached(mark, seconds)
 
     def wait(self) -> None:
-        if not self._running:
-            return
-        self._running = False
-        # A stream knows its context, so none need be current.
-        cuda.check(self._driver.cuStreamSynchronize(self._stream), "the copy kernel")
-        if skipped := int(self._faults[0]):
-            self._faults[0] = 0
-            raise OutOfBounds(f"the copy kernel skipped {skipped} pieces that leave their pool")
+        """Whether it returns or raises, nothing is written afterwards."""
+        self._native.drain()
 
     def close(self) -> None:
-        with cuda.current(self._device):
-            self._driver.cuStreamSynchronize(self._stream)
-            self._resources.close()
-
-    def _launch(
-        self, lattice: Lattice, programs: int, source: AddressMap, destination: AddressMap
-    ) -> None:
-        # The last launch may not have fetched its work list yet.
-        self.wait()
-        rows, columns, rest = lattice
-        counts = rows.size, columns.size, rest.size, len(source.bases), len(destination.bases)
-        tables = (*counts, self._faults_pointer), source.table, destination.table
-        parts = (*tables, rows.source, rows.destination, *columns, *rest)
-        words = sum(map(len, parts))
-        np.concatenate(parts, out=self._work[:words])
-        self._running = True
-        with cuda.current(self._device):
-            upload = self._driver.cuMemcpyHtoDAsync(
-                self._on_device, self._work_pointer, 8 * words, self._stream
-            )
-            cuda.check(upload, "uploading a work list")
-            try:
-                self._kernel[lattice.size, programs, 1](self._on_device, stream=int(self._stream))
-            except RuntimeError as error:
-                raise CudaFailure(f"the copy kernel did not start: {error}") from error
+        self._native.close()
 
 
-def _evened(pieces: Pieces, longest: int, destination: AddressMap) -> Pieces:
-    # A corrupt length must reach the kernel's guard, not be cut into a billion parts.
-    if pieces.size and longest < pieces.length.max() <= destination.longest:
-        sound = pieces.length > 0
-        return Pieces.join([pieces.take(sound).split(longest), pieces.take(~sound)])
-    return pieces
-
-
-@cache
-def has_batched_copies() -> bool:
-    """CUDA 12.8 has the call too, but with other arguments."""
-    driver = cuda.driver()
-    return (
-        min(cuda.check(driver.cuDriverGetVersion(), "the version"), driver.CUDA_VERSION) >= 13_000
-    )
-
-
-@cache
-def _in_stream_order() -> Any:
-    driver = cuda.driver()
-    attributes = driver.CUmemcpyAttributes()
-    attributes.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-    return attributes
+def as_zero_fill(pieces: Pieces) -> Lattice:
+    """To be copied from `ZEROS`."""
+    return Lattice.of(pieces._replace(source=np.zeros_like(pieces.source)))
 
 
 def allocate_pinned(size: int, resources: ExitStack) -> NDArray[np.uint8]:
@@ -152,20 +72,35 @@ def allocate_pinned(size: int, resources: ExitStack) -> NDArray[np.uint8]:
 
 
 @cache
-def _compiled(device: torch.device) -> Any:
-    """The kernel, loaded on `device`. Launching this object skips Triton's dispatch."""
+def loaded_kernel(device: torch.device) -> Kernel:
     try:
-        from .kernel import copy_pieces
+        from .kernel import HEADER_WORDS, copy_pieces
     except ImportError as error:
         raise MissingDependency(
             f"Triton cannot be imported: {error}",
             remedy="Install a CUDA build of torch, which brings Triton, and a C compiler.",
         ) from error
     with torch.cuda.device(device):
-        # One piece of length 1 and no storage: the guard counts it, in the last word.
+        # Triton loads a kernel at its first launch. This one has an empty piece to refuse.
         work = torch.zeros(HEADER_WORDS + 4, dtype=torch.int64, device=device)
-        work[2], work[5], work[-2] = 1, work[-1:].data_ptr(), 1
-        kernel = copy_pieces[(1, 1)](work, num_warps=4)  # pyright: ignore[reportCallIssue, reportIndexIssue]
-        if work[-1].item() != 1:
-            raise CudaFailure("the copy kernel's bounds guard failed its self-test")
+        work[2], work[5] = 1, work[-1:].data_ptr()
+        compiled = copy_pieces[(1, 1)](work, num_warps=4)  # pyright: ignore[reportCallIssue, reportIndexIssue]
+        context = int(cuda.primary_context(device.index or 0))
+        threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+        kernel = Kernel("libcuda.so.1", context, compiled.function, threads, shared)
+        _test(kernel, device)
     return kernel
+
+
+def _test(kernel: Kernel, device: torch.device) -> None:
+    """Another release of Triton might expect its kernels to be launched otherwise."""
+    size, guarded = 40_000, True
+    memory = torch.arange(2 * size, dtype=torch.int32, device=device)
+    torch.cuda.current_stream(device).synchronize()
+    pool = AddressMap([(memory.data_ptr(), memory.nbytes)], "a test")
+    half_and_stray = Pieces(*np.array([(0, 4 * size, 4 * size), (0, memory.nbytes, 1)]).T)
+    with closing(_native.Copier(kernel, 2)) as copier, suppress(OutOfBounds):
+        copier.start(Lattice.of(half_and_stray), pool, pool, True)
+        guarded = False
+    if not (guarded and torch.equal(memory[:size], memory[size:])):
+        raise CudaFailure("the copy kernel failed its self-test")

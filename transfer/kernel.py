@@ -15,7 +15,10 @@ import triton
 import triton.language as tl
 
 from ..core import memory
-from .copier import HEADER_WORDS, TILE_BYTES
+
+# native/copier.c, which writes the array, has these two as well.
+HEADER_WORDS = 6
+TILE_BYTES = 16 << 10
 
 _HEADER = tl.constexpr(HEADER_WORDS)
 _TILE = tl.constexpr(TILE_BYTES)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..core.errors import KVRailError, as_kvrail_error
-from ..core.log import brief, logger
+from ..core.log import Throttle, brief, logger
+from ..core.tally import Tally
 from ..handshake.messages import Endpoint
 from .cache import Cache
-from .loads import Load, Reading
-from .source import Job, Source
+from .express import Express
+from .loads import Job, Load, Reading
+from .source import Source
 
 
 class Outcome(NamedTuple):
@@ -24,7 +26,10 @@ class Outcome(NamedTuple):
 
 
 class Loader:
-    """`start`, `cancel` and `take_outcomes` are for one thread, and never wait."""
+    """For one thread, and never waits for a peer.
+
+    `on_outcome` is called from any thread, but an express load ends only in `take_outcomes`.
+    """
 
     def __init__(
         self,
@@ -37,6 +42,7 @@ class Loader:
         self._cache, self._on_outcome = cache, on_outcome
         self._clock, self._source_type = clock, source_type
         self._sources: dict[Endpoint, Source] = {}
+        self._in_flight: dict[Express, None] = {}
         self._jobs: dict[str, Job] = {}
         self._outcomes: deque[Outcome] = deque()
 
@@ -45,7 +51,9 @@ class Loader:
         self._jobs[load.request_id] = job
         try:
             source = self._sources.get(load.issuer)
-            if not (source and source.submit(job)):
+            if source and (express := source.express) and express.start(job):
+                self._in_flight[express] = None
+            elif not (source and source.submit(job)):
                 self._sources = {key: s for key, s in self._sources.items() if not s.ended}
                 source = self._source_type(self._cache, load.issuer, self._finish)
                 self._sources[load.issuer] = source
@@ -60,7 +68,20 @@ class Loader:
             if source := self._sources.get(job.reading.load.issuer):
                 source.wake()
 
+    def poll(self, seconds: float = 0) -> bool:
+        """Give the GPU's copies up to `seconds` to finish. True if some are still running."""
+        until = self._clock() + seconds
+        for express in list(self._in_flight):
+            ended = express.poll(until - self._clock())
+            if not express.busy:
+                self._in_flight.pop(express, None)
+            for job in ended:
+                self._finish(job, None)
+        return bool(self._in_flight)
+
     def take_outcomes(self) -> list[Outcome]:
+        if self._in_flight:
+            self.poll()
         taken = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
         for outcome in taken:
             del self._jobs[outcome.request_id]
@@ -79,13 +100,17 @@ class Loader:
         # Read once: a load that was skipped because of it must not count as loaded.
         cancelled = job.cancelled
         if error and not cancelled:
-            node.tally.note_failure(error, request_id)
-            text = f"kvrail could not load request {request_id}: {error}"
-            bug = error if error.code == KVRailError.code else None
-            node.throttle.log(logging.ERROR, error.code, text, bug)
+            report_failure(request_id, error, node.tally, node.throttle)
         elif not cancelled:
             seconds = self._clock() - job.reading.began
             node.tally.observe(job.transport, seconds)
             logger.debug("kvrail loaded %r: %d bytes in %.6f s", request_id, job.bytes, seconds)
         self._outcomes.append(Outcome(request_id, not (error or cancelled), job, error))
         self._on_outcome()
+
+
+def report_failure(request_id: str, error: KVRailError, tally: Tally, throttle: Throttle) -> None:
+    tally.note_failure(error, request_id)
+    bug = error if error.code == KVRailError.code else None
+    text = f"kvrail could not load request {request_id}: {error}"
+    throttle.log(logging.ERROR, error.code, text, bug)

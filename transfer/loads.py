@@ -59,10 +59,7 @@ class Reading:
         if grant.epoch != self._epoch:
             self._epoch, self._read_to = grant.epoch, wanted.start
         if grant.final:
-            if grant.tokens < wanted.stop or (self.load.exact and grant.tokens != wanted.stop):
-                raise IncompatiblePeer(
-                    f"the peer computed {grant.tokens} tokens, and {wanted.stop} are needed"
-                )
+            self.require_tokens(grant.tokens)
             valid_until = grant_deadline(grant, asked_at)
             rest = range(self._read_to, wanted.stop)
             return Step(grant, rest, wanted, min(self._deadline, valid_until), valid_until)
@@ -74,6 +71,12 @@ class Reading:
         if not (fresh and self._reads_early):
             return None
         return Step(grant, fresh, range(0), now + self._patience, math.inf)
+
+    def require_tokens(self, computed: int) -> None:
+        """Check that a finished prefill of so many tokens is of use."""
+        needed = self.load.tokens.stop
+        if computed < needed or (self.load.exact and computed != needed):
+            raise IncompatiblePeer(f"the peer computed {computed} tokens, and {needed} are needed")
 
     def wait_for_final_grant(self) -> None:
         """Call in place of `done` when an early read cannot be believed."""
@@ -87,3 +90,13 @@ class Reading:
         if now >= step.valid_until:
             raise LeaseGone("the read outlasted its grant, so the blocks may have been reused")
         return True
+
+
+@dataclass(eq=False)
+class Job:
+    reading: Reading
+    cancelled: bool = False
+    retried: bool = False
+    transport: str = "none"
+    bytes: int = 0
+    pieces: int = 0

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,9 @@ from ..core.address import Address
 from ..core.errors import IncompatiblePeer, KVRailError, TransferTimeout
 from ..core.geometry import BlockList, Geometry
 from ..core.settings import FASTEST_FIRST
+from ..handshake.client import ControlClient
 from .channel import Channel
+from .mapped import MappedPeer
 from .node import Node
 from .planner import Planner
 
@@ -55,6 +57,11 @@ class Peer:
             node.crew.run_all([opened[rank].link for rank in self._planner.ranks])
             self._channels = {rank: opened.pop(rank) for rank in self._planner.ranks}
 
+    @property
+    def clients(self) -> list[ControlClient]:
+        """To wait on for a `fault`."""
+        return [channel.client for channel in self._channels.values()]
+
     def fault(self) -> KVRailError | None:
         return next(filter(None, (channel.fault() for channel in self._channels.values())), None)
 
@@ -91,6 +98,21 @@ class Peer:
         used = [name for name, _ in delivered] or [c.transport for c in self._channels.values()]
         slowest = next((name for name in reversed(FASTEST_FIRST) if name in used), "none")
         return Receipt(slowest, total, sum(p.size for p in plan.reads.values()), dict(rails))
+
+    def is_mapped(self) -> bool:
+        """Whether a read is nothing but a copy on the GPU."""
+        unverified = self._node.context.settings.verify == "off"
+        return unverified and all(channel.mapping for channel in self._channels.values())
+
+    def mapped(self) -> MappedPeer:
+        """Only if `is_mapped`. Have `before_unmapping` close it."""
+        mappings = {rank: c.mapping for rank, c in self._channels.items() if c.mapping}
+        return MappedPeer(self._node, self._planner, mappings)
+
+    def before_unmapping(self, action: Callable[[], None]) -> None:
+        """It may be called often, and from any thread."""
+        for channel in self._channels.values():
+            channel.before_drop = action
 
     def status(self) -> list[dict[str, Any]]:
         return [channel.status() for channel in self._channels.values()]

@@ -278,9 +278,11 @@ def _merge(pieces: Pieces) -> Pieces:
     source, destination, length = pieces
     if len(length) == 1:
         return pieces
-    follows = source[1:] == (source + length)[:-1]
-    follows &= destination[1:] == (destination + length)[:-1]
-    if not np.count_nonzero(follows):
+    apart = np.empty(len(length), np.bool_)
+    apart[0] = True
+    np.not_equal(source[1:], (source + length)[:-1], out=apart[1:])
+    apart[1:] |= destination[1:] != (destination + length)[:-1]
+    (heads,) = apart.nonzero()
+    if len(heads) == len(length):
         return pieces
-    heads = np.flatnonzero(np.append(True, ~follows))
     return Pieces(source[heads], destination[heads], np.add.reduceat(length, heads))

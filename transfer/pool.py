@@ -2,19 +2,22 @@
 
 import ctypes
 import threading
-import time
 import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 
+import numpy as np
 import torch
 
 from ..core.errors import Unsupported
-from ..core.memory import OFFSET_MASK, STORAGE_BITS, AddressMap, Int64s, Pieces
+from ..core.memory import OFFSET_MASK, STORAGE_BITS, AddressMap, Int64s, Lattice, Pieces
+from ..core.settings import MIB
+from ..device import cuda
 from ..device.storage import Storage
-from .copier import MAX_STORAGES, ZEROS, Copier
-from .staging import STAGE_BYTES, Staging, chunks
+from .copier import MAX_STORAGES, ZEROS, Copier, allocate_pinned, as_zero_fill
 
-_CHECKSUM_PATIENCE_SECONDS = 30.0
+_CHECKSUM_BYTES = 4 * MIB
+_CAPACITY = 1 << 14
 
 
 class Storages:
@@ -80,26 +83,27 @@ class HostTools:
 
 class CudaTools:
     def __init__(self, device: torch.device) -> None:
-        self._copier = Copier(device, capacity=1 << 14)
-        self._copier_lock = threading.Lock()
-        self._staging = Staging(device, STAGE_BYTES)
+        self._device, self._lock = device, threading.Lock()
+        with cuda.current(device), ExitStack() as resources:
+            self._buffer = allocate_pinned(_CHECKSUM_BYTES, resources)
+            self._copier = resources.enter_context(closing(Copier(device, _CAPACITY)))
+            self._resources = resources.pop_all()
+        self._buffer_map = AddressMap([(self._buffer.ctypes.data, _CHECKSUM_BYTES)], "a buffer")
 
     def zero(self, pieces: Pieces, pool: AddressMap) -> None:
-        with self._copier_lock:
-            self._copier.copy(pieces._replace(source=pieces.source * 0), ZEROS, pool)
+        with self._lock:
+            self._copier.copy(as_zero_fill(pieces), ZEROS, pool)
 
     def checksum(self, addresses: Int64s, lengths: Int64s, pool: AddressMap) -> int:
         crc = 0
-        stage = self._staging.take(time.monotonic() + _CHECKSUM_PATIENCE_SECONDS)
-        try:
-            for chunk in chunks(addresses, lengths, pool):
-                stage.start_gather(chunk)
-                stage.wait()
-                crc = zlib.crc32(stage.buffer[: chunk.size], crc)
-        finally:
-            self._staging.give_back(stage)
+        pool.resolve(addresses, lengths)
+        for batch in Pieces(addresses, addresses, lengths).batches(_CHECKSUM_BYTES, _CAPACITY):
+            packed = batch._replace(destination=np.cumsum(batch.length) - batch.length)
+            with self._lock:
+                self._copier.copy(Lattice.of(packed), pool, self._buffer_map)
+                crc = zlib.crc32(self._buffer.data[: batch.total_bytes], crc)
         return crc
 
     def close(self) -> None:
-        self._copier.close()
-        self._staging.close()
+        with cuda.current(self._device):
+            self._resources.close()

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from mmap import mmap
 from typing import Any
 
 from ..core.errors import (
@@ -16,26 +16,19 @@ from ..core.errors import (
     WrongState,
     as_kvrail_error,
 )
+from ..core.log import logger, printable
 from ..handshake.client import Bell, ControlClient, HungUp
-from ..handshake.messages import AskGrant, AskRanks, Endpoint, Grant, Ranks
+from ..handshake.messages import AskGrant, AskRanks, Endpoint, Grant, Ranks, SharedPlace
+from ..handshake.shared_memory import open_shared
 from .cache import Cache
-from .loads import Reading
+from .express import Express
+from .loads import Job
 from .peer import Peer
 
-# How soon a dead rank of a living peer is noticed, and a lost nudge is made up for.
+# How soon a lost nudge is made up for.
 _CHECK_SECONDS = 1.0
 # Grants are asked for together, but a later load should not wait behind too many.
 _MAX_BATCH = 64
-
-
-@dataclass(eq=False)
-class Job:
-    reading: Reading
-    cancelled: bool = False
-    retried: bool = False
-    transport: str = "none"
-    bytes: int = 0
-    pieces: int = 0
 
 
 class Source:
@@ -52,6 +45,9 @@ class Source:
         self._parked: list[Job] = []
         self._client: ControlClient | None = None
         self._peer: Peer | None = None
+        self._board_place: SharedPlace | None = None
+        self._board: mmap | None = None
+        self.express: Express | None = None
         self._closing = False
         self.ended = False
         self._thread = threading.Thread(target=self._run, name="kvrail-load", daemon=True)
@@ -73,8 +69,12 @@ class Source:
                 self._bell.ring()
 
     def status(self) -> list[dict[str, Any]]:
-        peer = self._peer
-        return [{"engine": str(self._issuer.address), **r} for r in peer.status()] if peer else []
+        peer, express = self._peer, self.express
+        about = {
+            "engine": str(self._issuer.address),
+            "express": bool(express and not express.closed),
+        }
+        return [{**about, **rank} for rank in peer.status()] if peer else []
 
     def close(self) -> None:
         self._closing = True
@@ -115,8 +115,12 @@ class Source:
             self._unpark()
         if self._ready:
             self._serve(self._ready[:_MAX_BATCH])
-        elif self._client and not self._bell.wait([self._client], _CHECK_SECONDS):
-            self._unpark()
+            self._open_express()
+        elif self._client and self._peer:
+            # The ranks too: the express must close as soon as one dies or changes its memory.
+            clients = [self._client, *self._peer.clients]
+            if not self._bell.wait(clients, _CHECK_SECONDS):
+                self._unpark()
 
     def _serve(self, batch: list[Job]) -> None:
         client, peer = self._connect()
@@ -190,7 +194,33 @@ class Source:
                 raise PeerRestarted("the prefill engine restarted after the prefill", peer=address)
             places = [(rank.address, rank.incarnation) for rank in ranks.ranks]
             self._peer = Peer(self._cache.node, self._cache.geometry, places)
+            self._board_place = ranks.board
         return self._client, self._peer
+
+    def _open_express(self) -> None:
+        """Tried after each batch, as the peer's memory may be mapped only now, or once again."""
+        peer, place = self._peer, self._board_place
+        if not (peer and place and peer.is_mapped()) or (self.express and not self.express.closed):
+            return
+        try:
+            self._board = self._board or open_shared(place)
+            self.express = Express(
+                self._board, peer.mapped(), self._cache.node.tally, self._take_back
+            )
+        except KVRailError as error:
+            self._board_place = None
+            text = f"kvrail asks {self._issuer.address} for each grant, and not its lease board"
+            logger.warning("%s", printable(f"{text}: {error.message}"))
+            return
+        peer.before_unmapping(self.express.close)
+
+    def _take_back(self, job: Job, error: KVRailError | None) -> None:
+        """From the express, which is closed before this thread ends its last jobs."""
+        if error:
+            self._note_retry(f"reads again for request {job.reading.load.request_id}", error)
+        with self._lock:
+            self._arrived.append(job)
+            self._bell.ring()
 
     def _disconnect(self) -> None:
         client, peer, self._client, self._peer = self._client, self._peer, None, None
@@ -198,6 +228,9 @@ class Source:
             client.close()
         if peer:
             peer.close()
+        board, self._board = self._board, None
+        if board:
+            board.close()
 
     def _unpark(self) -> None:
         self._ready += self._parked

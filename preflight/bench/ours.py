@@ -1,4 +1,4 @@
-"""kvrail as the connector drives it: a loader's thread asks for the grant, plans and reads."""
+"""kvrail as the connector drives it: a loader gets the grant, plans and reads."""
 
 import os
 import queue
@@ -48,12 +48,16 @@ def _open_cache(pool: Pool, setup: Setup, resources: ExitStack, *, serves: bool)
 
 
 class OurServing(Serving):
+    has_board = True
+
     def __init__(self, pool: Pool, setup: Setup) -> None:
         with ExitStack() as resources:
             cache = _open_cache(pool, setup, resources, serves=True)
             context = cache.node.context
             self._issuer = Issuer(context.settings)
             self._issuer.ranks = [cache.service.endpoint]
+            if self.has_board:
+                self._issuer.open_board(resources)
             server = ControlServer(context.secret, _LOOPBACK, [0], self._issuer.handlers)
             resources.callback(server.close)
             self._resources = resources.pop_all()
@@ -71,6 +75,12 @@ class OurServing(Serving):
         self._resources.close()
 
 
+class BoardlessServing(OurServing):
+    """As for a reader that cannot see the lease board, and asks for each grant."""
+
+    has_board = False
+
+
 class OurReading(Reading):
     def __init__(self, pool: Pool, setup: Setup, card: Endpoint) -> None:
         self._issuer, self._holder = card, os.urandom(8)
@@ -86,6 +96,7 @@ class OurReading(Reading):
             blocks = [BlockList(request.destination.tolist())]
             load = Load(lease.hex(), self._issuer, lease, self._holder, blocks, range(case.tokens))
             self._loader.start(load)
+        self._loader.poll(_PATIENCE_SECONDS)
         for _ in requests:
             self._ended.get()
         self.pieces = 0

@@ -20,7 +20,7 @@ from ...transfer.cache import concrete_device
 from . import ceilings, nixl
 from .cases import PAGES, Case
 from .contender import Reading, Serving, Setup
-from .ours import DirectReading, DirectServing, OurReading, OurServing
+from .ours import BoardlessServing, DirectReading, DirectServing, OurReading, OurServing
 from .station import Station
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 101
@@ -51,6 +51,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     busy: bool
     rounds: int
     without_grant: Figure | None
+    without_board: Figure | None
     ceiling: Figure | None
     nixl: Figure | None
 
@@ -126,6 +127,7 @@ class Benchmark:
         if transport == "cuda_ipc":
             # Only here is the copy so quick that the grant's round trip matters.
             team.append(_Contender("direct", DirectServing, DirectReading))
+            team.append(_Contender("asking", BoardlessServing, OurReading))
             team.append(_Contender("ceiling", ceilings.NoServing, ceilings.DeviceCopy))
         if transport == "tcp":
             team.append(_Contender("ceiling", ceilings.SocketServing, ceilings.SocketReading))
@@ -200,6 +202,7 @@ class Benchmark:
             busy=self._busy,
             rounds=ours.rounds,
             without_grant=next(iter(figures[case, "direct"]), None),
+            without_board=next(iter(figures[case, "asking"]), None),
             ceiling=max(figures[case, "ceiling"], key=lambda f: f.median_ms, default=None),
             nixl=min(figures[case, "nixl"], key=lambda f: f.median_ms, default=None),
         )

@@ -82,7 +82,7 @@ def engine(request, models, logs):
 def test_the_kv_bytes_are_equal_on_both_sides(engine, source, target, transport, tmp_path):
     prefill, decode = engine(source), engine(target)
     before = decode.metric("kvrail_loads_total", transport=transport)
-    agreeing = 0
+    express_before, agreeing = decode.metric("kvrail_express_loads_total"), 0
     for length in (2, 65, 300, 1111):
         tokens = prompt(length, seed=f"{source} {target} {length}")
         # In 16 bits, the order of a sum can change a later token although every byte is right.
@@ -92,6 +92,9 @@ def test_the_kv_bytes_are_equal_on_both_sides(engine, source, target, transport,
     assert eventually(
         lambda: decode.metric("kvrail_loads_total", transport=transport) == before + 4
     )
+    # The first load from a peer connects to it, and "twin" asks its peer for checksums.
+    express = 3 if transport == "cuda_ipc" and target != "twin" else 0
+    assert decode.metric("kvrail_express_loads_total") == express_before + express
 
 
 def test_an_fp8_cache_is_not_read_as_bfloat16(engine):

@@ -1,9 +1,12 @@
 """For each parser: a function that raises only on a bug, and sound inputs to start from."""
 
 import io
+import socket
 import struct
+import time
+from array import array
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +20,14 @@ from kvrail.handshake import messages, ticket
 from kvrail.handshake.issuer import Issuer
 from kvrail.handshake.server import Caller
 from kvrail.preflight.diagnose import paste
-from kvrail.transfer.transports import tcp_frames
+from kvrail.transfer import _native
 from tests.golden.samples import ANSWERS, DESC, LEASE, QUESTIONS, SECRET, TICKET
 from tests.preflight import pastes
+from tests.support.tcp_frames import lattice_of, map_of
 
 _TICKET_TEXT = TICKET.seal(SECRET)
 _BASE, _LENGTH = 1 << 20, 4096
+_OUTSIDE = 0xA5
 _POOL = AddressMap([(_BASE, _LENGTH)], "the pool")
 
 
@@ -64,25 +69,35 @@ def take_message(data):
         AddressMap.of([MemoryDesc.unpack(data)], "the peer")
 
 
-class _Recording:
-    def __init__(self, data):
-        self._data = io.BytesIO(data)
-
-    def receive(self, size, _):
-        assert size <= 16 * tcp_frames.MAX_PIECES
-        if len(data := self._data.read(size)) < size:
-            raise ConnectionError
-        return bytearray(data)
-
-
 def take_tcp_frame(data):
-    with suppress(BadMessage, OutOfBounds, ConnectionError):
-        addresses, lengths = tcp_frames.receive_request(_Recording(data), 0)
-        pointers = _POOL.resolve(addresses, lengths)
-        for pointer, length in zip(pointers.tolist(), lengths.tolist(), strict=True):
-            assert _BASE <= pointer < pointer + length <= _BASE + _LENGTH
-    with suppress(BadMessage, ConnectionError):
-        tcp_frames.receive_verdict(_Recording(data), 0)
+    """As a request and as a reply. The pool lies between bytes that must not be sent or written."""
+    memory = np.full(3 * _LENGTH, _OUTSIDE, np.uint8)
+    memory[_LENGTH:-_LENGTH] = 0
+    pool = map_of(memory[_LENGTH:-_LENGTH])
+    with _having_said(data) as (ours, theirs):
+        with suppress(BadMessage, OutOfBounds, OSError):
+            _native.serve(ours.fileno(), pool, None, 0.05)
+        ours.shutdown(socket.SHUT_WR)
+        assert _OUTSIDE not in theirs.recv(1 << 20, socket.MSG_WAITALL)
+    with (
+        _having_said(data) as (ours, _),
+        closing(_native.Reader(array("q", [ours.fileno()]), None)) as reader,
+        suppress(BadMessage, OSError),
+    ):
+        refusal = reader.read(lattice_of((0, _LENGTH - 8, 8)), pool, time.monotonic() + 30)
+        if refusal:
+            wire.unpack(refusal, messages.Refusal)
+    assert (np.delete(memory, slice(_LENGTH, -_LENGTH)) == _OUTSIDE).all()
+
+
+@contextmanager
+def _having_said(data):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        theirs.send(data, socket.MSG_DONTWAIT)
+        theirs.shutdown(socket.SHUT_WR)
+        yield ours, theirs
 
 
 def diagnose_paste(data):

@@ -4,8 +4,11 @@ The snapshot's golden file is in tests/preflight.
 """
 
 import json
+import socket
 import struct
+import time
 import typing
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +21,27 @@ from kvrail.core.memory import MemoryDesc
 from kvrail.handshake import gate, messages
 from kvrail.handshake.sockets import KeyPair
 from kvrail.handshake.ticket import Ticket
-from kvrail.transfer.transports import tcp_frames
+from kvrail.transfer import _native
 from tests.golden.samples import ANSWERS, DESC, QUESTIONS, SECRET, TICKET
+from tests.support.tcp_frames import connected, lattice_of, map_of, reader_and_peers, receive
 
 GOLDEN = json.loads(Path(__file__).with_name("version-1.json").read_text())
+
+
+def tcp_exchange():
+    """What the reader sends for two pieces, and what the server answers before their bytes."""
+    memory = np.zeros((2, 8192), np.uint8)
+    with reader_and_peers() as (reader, (peer,)):
+        peer.sendall(bytes(4 + 4097))
+        pieces = lattice_of((1 << 44, 0, 4096), (9, 4096, 1))
+        reader.read(pieces, map_of(*memory), time.monotonic() + 30)
+        request = peer.recv(1000)
+    with connected() as ((server, caller),):
+        caller.sendall(request)
+        caller.shutdown(socket.SHUT_WR)
+        with suppress(ConnectionError):
+            _native.serve(server.fileno(), map_of(*memory), None, 30)
+        return request + receive(caller, 4 + 4097)[:-4097]
 
 
 def derived():
@@ -36,17 +56,13 @@ def derived():
         prompt_is_token_ids=None,
         prompt_embeds=None,
     )
-    sent = bytearray()
-    stream = SimpleNamespace(send=lambda data, _: sent.extend(data))
-    tcp_frames.send_request(stream, np.array([1 << 44, 9]), np.array([4096, 1]), 0)
-    tcp_frames.send_verdict(stream, None, 0)
     values = {
         "prompt digest": requests.digest(request),
         "lease id": requests.lease_id(SECRET, "header", bytes(32)),
         "client key": KeyPair.of(SECRET, "client").public,
         "server key": KeyPair.of(SECRET, "server").public,
         "gate proof": gate._proof(SECRET, b"token", b"nonce", b"caller"),
-        "tcp request and verdict": sent,
+        "tcp request and verdict": tcp_exchange(),
     }
     return {name: value.hex() for name, value in values.items()}
 

@@ -7,6 +7,7 @@ from kvrail.connector.prefill import PrefillSide
 from kvrail.connector.profile import Profile
 from kvrail.core.errors import KVRailError
 from kvrail.core.tally import Tally
+from kvrail.handshake.board import TABLE_BYTES, Board
 from kvrail.handshake.issuer import Issuer
 from kvrail.handshake.server import Caller
 from tests.simulation.world import BLOCK, SECRET, Alarm, Process, require
@@ -32,6 +33,9 @@ class Prefiller(Process):
         settings = world.weather.settings
         self.issuer = Issuer(settings, self.clock)
         self.issuer.incarnation, self.issuer.nudge = world.random.randbytes(8), self._nudge
+        # So small that notices are sometimes pushed off it.
+        self.board = bytearray(TABLE_BYTES + 300)
+        self.issuer._table.board = Board(self.board)
         self.tally = Tally()
         profile = Profile(groups=world.weather.groups)
         self._side = PrefillSide(settings, profile, SECRET, self.issuer, address, self.tally)

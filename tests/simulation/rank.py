@@ -1,6 +1,5 @@
 """A decode worker: the production loader, whose reads this judges against the source's pages."""
 
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,20 +11,10 @@ from kvrail.core.errors import (
     TransferTimeout,
 )
 from kvrail.core.log import Throttle
+from kvrail.transfer.express import Express
 from kvrail.transfer.loader import Loader
-from tests.simulation.world import BLOCK, Process, require
-
-_STATE = "state"
-
-
-@dataclass
-class _Destination:
-    """A request's blocks on one rank."""
-
-    prompt: tuple[int, ...]
-    right: set
-    """The tokens, and perhaps the state, whose latest copy is this prompt's KV."""
-    being_written: bool = False
+from tests.simulation.reads import STATE, Destination, MappedPrefiller, Read
+from tests.simulation.world import Process, require
 
 
 class Rank(Process):
@@ -36,7 +25,7 @@ class Rank(Process):
         node = SimpleNamespace(context=context, tally=decoder.tally, throttle=Throttle())
         self._loader = Loader(
             SimpleNamespace(node=node),
-            self._report,
+            self.report,
             clock=self.clock,
             source_type=lambda _, issuer, finish: _Source(self, issuer, finish),
         )
@@ -47,7 +36,7 @@ class Rank(Process):
             self._tell(name, False)
         for load in loads:
             prompt = self.decoder.parked[load.request_id].request.prompt
-            self.destinations[load.request_id] = _Destination(prompt, set())
+            self.destinations[load.request_id] = self.newest = Destination(prompt, set())
             self._loader.start(load)
 
     def cancel(self, name):
@@ -58,10 +47,10 @@ class Rank(Process):
         being_written = destination and destination.being_written
         require(not being_written, "no block is given back while it can be written")
         if accepted_tokens:
-            needed = {*accepted_tokens, *[_STATE] * (len(self.world.weather.groups) - 1)}
+            needed = {*accepted_tokens, *[STATE] * (len(self.world.weather.groups) - 1)}
             require(needed <= destination.right, "an accepted load holds its prompt's KV")
 
-    def _report(self):
+    def report(self):
         for outcome in self._loader.take_outcomes():
             self._tell(outcome.request_id, outcome.loaded)
 
@@ -74,6 +63,14 @@ class _Source:
 
     def __init__(self, rank, issuer, finish):
         self._rank, self._issuer, self._finish = rank, issuer, finish
+        prefiller, self.express = rank.world.prefillers[issuer.address], None
+        if rank.world.weather.same_host and prefiller.issuer.incarnation == issuer.incarnation:
+            peer, tally = MappedPrefiller(rank, prefiller), rank.decoder.tally
+            self.express = Express(prefiller.board, peer, tally, self._take_back)
+
+    def _take_back(self, job, _):
+        self._rank.world.counts["handed back"] += 1
+        self._rank.world.after(0, self._rank, self.submit, job)
 
     def submit(self, job):
         _Errand(self._rank, self._issuer, job, self._finish).ask()
@@ -151,36 +148,15 @@ class _Errand:
             # Only the grant keeps the lease alive, and the read uses all of it.
             seconds = self._rank.seconds_until(step.valid_until) * 0.9999
             self._rank.decoder.cut_off_until = world.now + seconds
-        self._destination.being_written = True
-        world.after(seconds, None, self._land, step, list(self._sources(step)), error)
+        read = Read(
+            self._prefiller, step.grant.blocks, self._destination, step.tokens, step.closing
+        )
+        world.after(seconds, None, self._land, step, read, error)
 
-    def _sources(self, step):
-        """Each cell that the step copies, its block, and that block's page if the cell is right."""
-        pages, prompt = self._prefiller.pages, self._destination.prompt
-        tokens, *states = step.grant.blocks
-        for token in step.tokens:
-            require(token // BLOCK < len(tokens.ids), "a grant's blocks cover its tokens")
-            page = pages.get(block := tokens.ids[token // BLOCK])
-            fits = page and (page.prompt, page.position) == (prompt, token - token % BLOCK)
-            yield token, block, page if fits and token < page.computed else None
-        for state in states if step.closing else ():
-            page = pages.get(block := state.ids[0])
-            wanted = prompt, None, step.closing.stop
-            fits = page and (page.prompt, page.position, page.computed) == wanted
-            yield _STATE, block, page if fits else None
-
-    def _land(self, step, sources, error):
-        """Even while the reader is paused, as a NIC would."""
-        destination, pages = self._destination, self._prefiller.pages
-        destination.being_written = False
+    def _land(self, step, read, error):
         if not self._prefiller.alive:
             error = TransferBroken("the peer died")
-        for cell, block, page in sources:
-            if page and pages.get(block) is page and not error:
-                destination.right.add(cell)
-            else:
-                destination.right.discard(cell)
-                self._world.counts["bad bytes read"] += not error
+        read.land(garbled=bool(error))
         self._world.counts["early reads"] += not step.grant.final
         self._world.after(0, self._rank, self._on_read, step, error)
 

@@ -12,6 +12,7 @@ from kvrail.handshake import leases
 from kvrail.handshake.claims import ClaimTable
 from kvrail.handshake.leases import LeaseTable
 from kvrail.handshake.ticket import Ticket
+from kvrail.transfer.express import Express
 from kvrail.transfer.loader import Loader
 from kvrail.transfer.loads import Reading
 from tests.simulation.cluster import simulate
@@ -22,7 +23,7 @@ FAULTS = {
     *("preemption", "stale output", "block moved", "prefiller restart", "decoder restart"),
     *("prefill leg missing", "decode leg missing", "late leg", "replayed leg", "stuck queue"),
     *("reused request id", "swapped ticket", "altered ticket", "slow read"),
-    "read to the last moment",
+    *("read to the last moment", "slow copy"),
 }
 
 WRONG = "an accepted load holds its prompt's KV"
@@ -60,6 +61,19 @@ MUTANTS = {
         "self._loading[request_id] = claim",
         "self._claims.leave(claim, request_id)",
         WRONG,
+    ),
+    "a notice outlasts its copy": (Express.poll, "is_still_up(self._board, notice)", "True", WRONG),
+    "a notice comes down with its lease": (
+        LeaseTable.cancel,
+        "self.board.take_down(lease_id)",
+        "pass",
+        WRONG,
+    ),
+    "an express copy is waited for": (
+        Express.poll,
+        " and self._has_landed(self._flights[0], until)",
+        "",
+        f"{WRITTEN}|{WRONG}",
     ),
     "only a final grant completes": (Reading.done, "return False", "return True", WRONG),
     "a new epoch voids early reads": (Reading.step, "grant.epoch != self._epoch", "False", WRONG),
@@ -148,6 +162,7 @@ def test_no_promise_is_broken():
     counts = sum(map(simulate, range(12)), Counter())
     assert counts.keys() >= FAULTS
     assert min(counts[key] for key in ("loaded", "early reads", "bad bytes read", "failed")) > 20
+    assert counts["express copies"] > 2 * counts["handed back"] > 10
 
 
 def test_a_seed_repeats_its_run():
@@ -164,4 +179,4 @@ def test_no_promise_is_broken_in_more_runs():
 def test_without_a_check_a_promise_is_broken(monkeypatch, check):
     function, old, new, promise = MUTANTS[check]
     mutate(monkeypatch, function, old, new)
-    assert any(re.match(rf"seed \d+: .*({promise})", text) for text in violations(range(100)))
+    assert any(re.match(rf"seed \d+: .*({promise})", text) for text in violations(range(500)))

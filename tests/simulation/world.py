@@ -33,6 +33,8 @@ class Weather:
     groups: tuple[Group, ...]
     recomputes: bool
     ranks: int
+    same_host: bool
+    """Decoders see the lease boards."""
     trouble: float
     """Scales every fault. At 0 the cluster is only busy, and every request must load."""
 
@@ -51,6 +53,7 @@ class Weather:
             (Group(block_size=BLOCK), *state),
             recomputes=choose.random() < 0.5,
             ranks=choose.choice([1, 1, 2, 3]),
+            same_host=choose.random() < 0.25,
             trouble=choose.choice([0, 0.3, 1, 1, 3]),
         )
 

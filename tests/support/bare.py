@@ -37,6 +37,7 @@ class Producer(_End):
         super().__init__(paged_cache(seed, blocks=blocks), settings)
         context = self._context
         self.issuer = Issuer(context.settings)
+        self.issuer.open_board(self)
         ports = candidate_ports(context.settings, port)
         self.server = ControlServer(context.secret, context.hosts, ports, self.issuer.handlers)
         self.callback(self.server.close)

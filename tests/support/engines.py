@@ -26,3 +26,9 @@ def assert_moved(source, source_blocks, destination, destination_blocks):
         expected = torch.zeros_like(layer, device="cpu")
         expected[list(destination_blocks)] = source[name].cpu()[list(source_blocks)]
         assert torch.equal(layer.cpu(), expected), name
+
+
+def pinned_bytes(engine):
+    """For staging TCP reads."""
+    tcp = engine._cache.node.transports["tcp"]
+    return sum(staging.pinned_bytes() for staging in (tcp.sending, tcp.receiving) if staging)

@@ -24,7 +24,7 @@ class Probe:
         def start_and_watch(loader, load):
             Loader.start = start
             start(loader, load)
-            while not loader._outcomes:
+            while loader.poll() or not loader._outcomes:
                 time.sleep(0.001)
             _save(self, folder, [(blocks.ids, blocks.first) for blocks in load.blocks])
 

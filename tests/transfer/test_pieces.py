@@ -5,7 +5,6 @@ import pytest
 
 from kvrail.core.errors import OutOfBounds
 from kvrail.core.memory import AddressMap, Pieces
-from kvrail.transfer import staging
 
 POOL = AddressMap([(1 << 20, 1 << 30)], "a test")
 
@@ -25,25 +24,11 @@ def every_byte(parts):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_shares_and_batches(seed):
+def test_batches(seed):
     pieces = draw(seed)
-    shares, batches = pieces.shares(5), list(pieces.batches(3000, 4))
-    assert every_byte(shares) == every_byte(batches) == every_byte([pieces])
-    assert len(shares) <= 5
+    batches = list(pieces.batches(3000, 4))
+    assert every_byte(batches) == every_byte([pieces])
     assert all(batch.total_bytes <= 3000 and 0 < batch.size <= 4 for batch in batches)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_chunks_fill_each_stage_from_its_start(seed, monkeypatch):
-    monkeypatch.setattr(staging, "STAGE_BYTES", 1024)
-    pieces = draw(seed)
-    chunks = staging.chunks(pieces.source, pieces.length, POOL)
-    sources, offsets = every_byte(chunk.pieces for chunk in chunks)
-    assert sources == every_byte([pieces])[0]
-    assert offsets == [at % 1024 for at in range(pieces.total_bytes)]
-    for chunk in chunks:
-        assert chunk.size == chunk.pieces.total_bytes
-        assert np.array_equal(chunk.pointers, chunk.pieces.source + (1 << 20))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 
 from ...core.address import Address, Hosts
 from ...core.errors import BadMessage
-from ...core.memory import Lattice, MemoryDesc, Pieces
+from ...core.memory import AddressMap, Lattice, MemoryDesc, Pieces
 from ...core.settings import Settings, TransportName
 from ...device.storage import Storage
 from ...handshake.secret import Secret
@@ -46,6 +46,9 @@ class Remote:
 
 class Link(ABC):
     """A connection for reading from one `Remote`. One thread uses it at a time."""
+
+    mapping: AddressMap | None = None
+    """Where the peer's storages lie in this process, if they do, until `close`."""
 
     @abstractmethod
     def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:

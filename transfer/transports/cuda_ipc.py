@@ -6,7 +6,6 @@ import socket
 import struct
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 
 import msgspec
 
@@ -19,6 +18,7 @@ from ...device.gpus import describe_gpu
 from ...device.sharing import Allocation
 from ...device.storage import Storage
 from ...handshake.gate import Gate, pass_gate
+from ...handshake.shared_memory import boot_id, pid_namespace
 from ..copier import Copier
 from ..pool import Storages
 from .base import Context, Link, Remote, Transport
@@ -46,13 +46,8 @@ class _Reach(msgspec.Struct, frozen=True):
     handle: bytes = b""
 
 
-def _boot_id() -> str:
-    """The same in all containers of a host, unlike its name."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 def _process() -> str:
-    return f"{os.stat('/proc/self/ns/pid').st_ino}/{os.getpid()}"
+    return f"{pid_namespace()}/{os.getpid()}"
 
 
 class CudaIpcTransport(Transport):
@@ -85,11 +80,11 @@ class CudaIpcTransport(Transport):
 
     def card(self) -> bytes:
         token = self._gate.token if self._gate else b""
-        return wire.pack(_Card(_boot_id(), _process(), self._socket_name, token))
+        return wire.pack(_Card(boot_id(), _process(), self._socket_name, token))
 
     def connect(self, remote: Remote) -> Link:
         card = wire.unpack(remote.card, _Card)
-        if card.boot_id != _boot_id():
+        if card.boot_id != boot_id():
             raise TransportUnavailable("the peer is on another host", peer=remote.address)
         try:
             return CudaIpcLink(self, card, remote)
@@ -152,7 +147,7 @@ class CudaIpcLink(Link):
         self._mapped: dict[bytes | tuple[Allocation, ...], int] = {}
         with cuda.current(self._device), ExitStack() as resources:
             extents = [(self._map(desc, resources), desc.length) for desc in remote.memory]
-            self._source = AddressMap(extents, "the peer's registered memory")
+            self._source = self.mapping = AddressMap(extents, "the peer's registered memory")
             self._copier = Copier(self._device)
             resources.callback(self._copier.close)
             self._resources = resources.pop_all()
@@ -162,10 +157,7 @@ class CudaIpcLink(Link):
 
     def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         # A kernel cannot be stopped, but neither can a peer make it wait.
-        try:
-            self._copier.start(lattice, self._source, self._transport.storages.map)
-        finally:
-            self._copier.wait()
+        self._copier.copy(lattice, self._source, self._transport.storages.map)
         return {}
 
     def close(self) -> None:

@@ -1,29 +1,28 @@
-"""The transport that works everywhere: a read is spread over several TCP streams."""
+"""The transport that works everywhere: a read is spread over several TCP streams.
+
+This sets the connections up. The bytes are moved by transfer/native, whose stream.h has the frames.
+"""
 
 import socket
+from array import array
 from collections.abc import Mapping
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, closing
 
 import msgspec
 
 from ...core import wire
 from ...core.address import Address
-from ...core.errors import PeerUnreachable, TransferBroken, TransferTimeout
-from ...core.memory import Pieces
-from ...core.settings import MIB
+from ...core.errors import BadMessage, PeerUnreachable, TransferBroken, TransferTimeout
+from ...core.memory import Lattice, Pieces
 from ...device.storage import Storage
 from ...handshake.gate import pass_gate
+from ...handshake.messages import Refusal
+from .. import _native
+from ..copier import loaded_kernel
 from ..crew import Crew
 from ..pool import Storages
-from . import tcp_frames
 from .base import Context, Link, Remote, Transport
-from .movers import CudaMover, HostMover
-from .stream import Stream
-from .tcp_server import TcpServer
-
-# Below this, waking two more threads costs more than the stream gains.
-_MIN_SHARE_BYTES = 2 * MIB
+from .tcp_server import TcpServer, prepare_for_data
 
 
 class _Card(msgspec.Struct, frozen=True):
@@ -38,12 +37,12 @@ class TcpTransport(Transport):
         super().__init__(context)
         self.storages = Storages()
         with ExitStack() as resources:
-            self.mover = CudaMover(context) if context.device.type == "cuda" else HostMover()
-            resources.callback(self.mover.close)
-            self.crew = Crew("kvrail-tcp-read")
-            resources.callback(self.crew.close)
-            self._server = TcpServer(context, self.storages, self.mover) if context.serves else None
-            if self._server:
+            # Two budgets, or two engines that read from each other could each hold all of theirs.
+            self.sending = self._open_staging(resources) if context.serves else None
+            self.receiving = self._open_staging(resources) if context.reads else None
+            self._server = None
+            if context.serves:
+                self._server = TcpServer(context, self.storages, self.sending)
                 resources.callback(self._server.close)
             self._resources = resources.pop_all()
 
@@ -65,58 +64,58 @@ class TcpTransport(Transport):
     def close(self) -> None:
         self._resources.close()
 
+    def _open_staging(self, resources: ExitStack) -> _native.Staging | None:
+        context, settings = self.context, self.context.settings
+        if context.device.type != "cuda":
+            return None
+        # Under auto, the other half is for RDMA's tiny pieces.
+        ours = settings.staging_bytes // (2 if settings.transport == "auto" else 1)
+        budget = ours // (context.serves + context.reads)
+        staging = _native.Staging(loaded_kernel(context.device), budget, settings.tcp_streams)
+        return resources.enter_context(closing(staging))
+
 
 class TcpLink(Link):
     def __init__(self, transport: TcpTransport, card: _Card) -> None:
         self._transport, self._card = transport, card
-        self._streams: list[Stream] = []
         try:
-            transport.crew.run_all([self._dial] * transport.context.settings.tcp_streams)
+            with ExitStack() as resources, closing(Crew("kvrail-dial")) as crew:
+                dials = [lambda: self._dial(resources)] * transport.context.settings.tcp_streams
+                reader = _native.Reader(array("q", crew.run_all(dials)), transport.receiving)
+                self._reader = resources.enter_context(closing(reader))
+                self._resources = resources.pop_all()
         except OSError as error:
-            self.close()
             raise PeerUnreachable(
                 f"cannot open a TCP data connection: {error}", peer=card.address
             ) from error
 
     def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        total = pieces.total_bytes
-        count = min(max(total // _MIN_SHARE_BYTES, 1), len(self._streams))
-        jobs = [
-            partial(self._read_share, stream, share, deadline)
-            for stream, share in zip(self._streams, pieces.shares(count), strict=False)
-        ]
+        return self.read_lattice(Lattice.of(pieces), deadline)
+
+    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
+        peer = self._card.address
         try:
-            self._transport.crew.run_all(jobs, on_failure=self._interrupt)
+            refusal = self._reader.read(lattice, self._transport.storages.map, deadline)
         except TimeoutError as error:
             raise TransferTimeout(
-                f"a TCP read of {total} bytes did not finish in time", peer=self._card.address
+                f"a TCP read of {lattice.total_bytes} bytes did not finish in time", peer=peer
             ) from error
         except OSError as error:
-            raise TransferBroken(f"a TCP read broke: {error}", peer=self._card.address) from error
+            raise TransferBroken(f"a TCP read broke: {error}", peer=peer) from error
+        except BadMessage as error:
+            error.context["peer"] = str(peer)
+            raise
+        if refusal:
+            raise wire.unpack(refusal, Refusal).as_error(peer)
         return {}
 
     def close(self) -> None:
-        while self._streams:
-            self._streams.pop().close()
+        self._resources.close()
 
-    def _dial(self) -> None:
+    def _dial(self, resources: ExitStack) -> int:
         context = self._transport.context
         timeout = context.settings.connect_timeout_seconds
-        with ExitStack() as undo:
-            connection = undo.enter_context(socket.create_connection(self._card.address, timeout))
-            pass_gate(connection, context.secret, self._card.token)
-            self._streams.append(Stream(connection))
-            undo.pop_all()
-
-    def _read_share(self, stream: Stream, share: Pieces, deadline: float) -> None:
-        mover, pool = self._transport.mover, self._transport.storages.map
-        for first in range(0, share.size, tcp_frames.MAX_PIECES):
-            source, destination, length = share.take(slice(first, first + tcp_frames.MAX_PIECES))
-            tcp_frames.send_request(stream, source, length, deadline)
-            if refusal := tcp_frames.receive_verdict(stream, deadline):
-                raise refusal.as_error(self._card.address)
-            mover.receive(stream, destination, length, pool, deadline)
-
-    def _interrupt(self) -> None:
-        for stream in self._streams:
-            stream.interrupt()
+        connection = resources.enter_context(socket.create_connection(self._card.address, timeout))
+        pass_gate(connection, context.secret, self._card.token)
+        prepare_for_data(connection)
+        return connection.fileno()

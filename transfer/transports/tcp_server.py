@@ -2,26 +2,33 @@
 
 import logging
 import socket
+import struct
 import threading
-import time
 from contextlib import suppress
 
+from ...core import wire
 from ...core.address import Address, candidate_ports
-from ...core.errors import CannotListen, KVRailError, as_kvrail_error
+from ...core.errors import BadMessage, CannotListen, OutOfBounds, as_kvrail_error
 from ...core.log import Throttle
 from ...handshake.gate import Gate
+from ...handshake.messages import Refusal
+from .. import _native
 from ..pool import Storages
-from . import tcp_frames
 from .base import Context
-from .movers import CudaMover, HostMover
-from .stream import Stream
+
+# How often a blocked call looks at its deadline, as a struct timeval.
+_WAKE_INTERVAL = struct.pack("ll", 0, 100_000)
+# A peer that vanishes without a word is noticed within a minute.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 class TcpServer:
-    def __init__(self, context: Context, storages: Storages, mover: HostMover | CudaMover) -> None:
-        self._storages, self._mover = storages, mover
+    def __init__(
+        self, context: Context, storages: Storages, staging: _native.Staging | None
+    ) -> None:
+        self._storages, self._staging = storages, staging
         self._patience = context.settings.read_timeout_seconds
-        self._serving: dict[Stream, threading.Thread] = {}
+        self._serving: dict[socket.socket, threading.Thread] = {}
         self._lock = threading.Lock()
         self._throttle = Throttle()
         listener = _listen(context)
@@ -33,8 +40,9 @@ class TcpServer:
         """End every connection, and return once none touches memory."""
         with self._lock:
             serving = dict(self._serving)
-            for stream in serving:
-                stream.interrupt()
+            for connection in serving:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
         for thread in serving.values():
             thread.join()
 
@@ -43,39 +51,42 @@ class TcpServer:
         self.hang_up()
 
     def _admit(self, connection: socket.socket) -> None:
-        stream = Stream(connection)
-        thread = threading.Thread(target=self._run, args=(stream,), name="kvrail-tcp", daemon=True)
+        prepare_for_data(connection)
+        thread = threading.Thread(None, self._run, "kvrail-tcp", (connection,), daemon=True)
         with self._lock:
             thread.start()
-            self._serving[stream] = thread
+            self._serving[connection] = thread
 
-    def _run(self, stream: Stream) -> None:
+    def _run(self, connection: socket.socket) -> None:
         try:
             # A reader that leaves or stalls reports that itself.
             with suppress(OSError):
-                while self._serve_one(stream):
-                    pass
+                self._serve(connection)
         except Exception as error:
             text = f"kvrail could not serve a TCP read: {as_kvrail_error(error)}"
             self._throttle.log(logging.ERROR, "serve", text, error)
         finally:
             with self._lock:
-                del self._serving[stream]
-                stream.close()
+                del self._serving[connection]
+                connection.close()
 
-    def _serve_one(self, stream: Stream) -> bool:
-        stream.wait_for_input()
-        deadline = time.monotonic() + self._patience
-        pool = self._storages.map
+    def _serve(self, connection: socket.socket) -> None:
+        # A reader connects after it has learnt of the storages, so the map need never change.
         try:
-            addresses, lengths = tcp_frames.receive_request(stream, deadline)
-            pool.resolve(addresses, lengths)
-        except KVRailError as error:
-            tcp_frames.send_verdict(stream, error, deadline)
-            return False
-        tcp_frames.send_verdict(stream, None, deadline)
-        self._mover.send(stream, addresses, lengths, pool, deadline)
-        return True
+            _native.serve(connection.fileno(), self._storages.map, self._staging, self._patience)
+        except (BadMessage, OutOfBounds) as error:
+            refusal = wire.pack(Refusal.of(error))
+            connection.sendall(struct.pack("<I", len(refusal)) + refusal, socket.MSG_NOSIGNAL)
+
+
+def prepare_for_data(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        connection.setsockopt(socket.SOL_SOCKET, option, _WAKE_INTERVAL)
 
 
 def _listen(context: Context) -> socket.socket:

@@ -1,0 +1,80 @@
+"""Copies from a prefiller's pages, judged by what those pages held from start to end."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from tests.simulation.world import BLOCK, require
+
+STATE = "state"
+
+
+@dataclass
+class Destination:
+    """A request's blocks on one rank."""
+
+    prompt: tuple[int, ...]
+    right: set
+    """The tokens, and perhaps the state, whose latest copy is this prompt's KV."""
+    being_written: bool = False
+
+
+class Read:
+    """Begins when it is made, and lands even while the reader is paused, as with a NIC or a GPU."""
+
+    def __init__(self, prefiller, blocks, destination, tokens, closing):
+        self._prefiller, self._destination = prefiller, destination
+        self._sources = list(self._find_sources(blocks, tokens, closing))
+        destination.being_written, self.landed = True, False
+
+    def land(self, *, garbled=False):
+        destination, pages = self._destination, self._prefiller.pages
+        destination.being_written, self.landed = False, True
+        for cell, block, page in self._sources:
+            if page and pages.get(block) is page and not garbled:
+                destination.right.add(cell)
+            else:
+                destination.right.discard(cell)
+                self._prefiller.world.counts["bad bytes read"] += not garbled
+
+    def _find_sources(self, blocks, tokens, closing):
+        """Each cell that is copied, its block, and that block's page if the cell is right."""
+        pages, prompt = self._prefiller.pages, self._destination.prompt
+        attention, *states = blocks
+        for token in tokens:
+            require(token // BLOCK < len(attention.ids), "a grant's blocks cover its tokens")
+            page = pages.get(block := attention.ids[token // BLOCK])
+            fits = page and (page.prompt, page.position) == (prompt, token - token % BLOCK)
+            yield token, block, page if fits and token < page.computed else None
+        for state in states if closing else ():
+            page = pages.get(block := state.ids[0])
+            wanted = prompt, None, closing.stop
+            fits = page and (page.prompt, page.position, page.computed) == wanted
+            yield STATE, block, page if fits else None
+
+
+class MappedPrefiller:
+    """Stands in for `MappedPeer`. The memory stays readable when its prefiller dies."""
+
+    transport = "cuda_ipc"
+
+    def __init__(self, rank, prefiller):
+        self._rank, self._prefiller = rank, prefiller
+
+    def plan(self, theirs, _, tokens, *, zero_rest):
+        return theirs, self._rank.newest, tokens, tokens
+
+    def start(self, plan):
+        rank, world, read = self._rank, self._rank.world, Read(self._prefiller, *plan)
+        seconds = world.random.uniform(0, 0.05)
+        if world.befalls("slow copy", 0.1):
+            # No grant holds the lease, so it ends if its renewals do not get through.
+            seconds = world.random.uniform(0, 3 * world.weather.settings.lease_seconds)
+            rank.decoder.cut_off_until = world.now + world.random.uniform(0, seconds)
+        world.counts["express copies"] += 1
+        world.after(seconds, None, read.land)
+        for poll in (world.random.uniform(0, seconds), seconds + 0.001):
+            world.after(poll, rank, rank.report)
+        return SimpleNamespace(read=read, bytes=0, pieces=0)
+
+    def has_finished(self, copy, _):
+        return copy.read.landed

@@ -1,0 +1,33 @@
+/* Copies on a GPU, queued on a high-priority stream of their own. For one thread at a time.
+ *
+ * Each copy gets a mark, and copies finish in the order of their marks. Mark 0 has always
+ * finished. */
+#pragma once
+
+#include "driver.h"
+#include "pieces.h"
+
+#define MAX_ENGINE_PIECES 64
+
+typedef struct Copier Copier;
+typedef uint64_t Mark;
+
+/* `capacity` is the most rows, columns and other pieces in one launch. */
+Copier *copier_open(const Gpu *gpu, int64_t capacity, Fault *fault);
+void copier_close(Copier *copier);
+
+/* With the kernel, which checks each piece against both pools. It waits only if very much is
+ * queued already. If it fails, part of the copy may be running. */
+bool copier_start(Copier *copier, const Lattice *lattice, Pool source, Pool destination,
+                  Fault *fault);
+
+/* With the copy engines, which check nothing and leave the SMs to the model. Needs `copy_batch`. */
+bool copier_start_on_engines(Copier *copier, Pieces pieces, Pool source, Pool destination,
+                             Fault *fault);
+
+Mark copier_last_mark(const Copier *copier);
+bool copier_poll(Copier *copier, Mark mark, bool *finished, Fault *fault);
+bool copier_wait(Copier *copier, Mark mark, Fault *fault);
+
+/* Whether it fails or not, nothing is running afterwards. */
+bool copier_drain(Copier *copier, Fault *fault);
