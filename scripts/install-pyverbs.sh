@@ -105,10 +105,10 @@ compile_poster() {
 }
 
 # logged LOG COMMAND...
+# Neither this nor its callers may be a condition, within which errexit is ignored.
 logged() {
-  # In the background, because errexit is ignored within a condition.
   "${@:2}" >"$1" 2>&1 &
-  wait $! || { tail -n 30 "$1" >&2; return 1; }
+  wait $! || { tail -n 30 "$1" >&2; die "the build failed"; }
 }
 
 build_pyverbs() {
@@ -124,14 +124,14 @@ build_pyverbs() {
   rm -rf "$dir"
   mkdir "$dir"
   echo "building pyverbs $VERSION, which takes a few minutes; the log is $dir/log"
-  logged "$dir/log" compile "$dir" || die "the build failed"
+  logged "$dir/log" compile "$dir"
   touch "$dir/built"
 }
 
 build_poster() {
   local dir=$1 package=$1/build/python/pyverbs digest
   # rdma/native.py looks for this name, and so finds no poster of another source or pyverbs.
-  digest=$(cat "$POSTER" "$package"/qp.*.so | sha256sum) || return
+  digest=$(cat "$POSTER" "$package"/qp.*.so | sha256sum)
   local output=$package/kvrail_poster-${digest::16}.so
   [ ! -e "$output" ] || return 0
   echo "building the native poster; the log is $dir/poster.log"
