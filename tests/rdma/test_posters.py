@@ -241,10 +241,19 @@ def test_a_rail_that_turns_out_slow_is_relieved(call, poster):
     assert fast > 3 * slow
 
 
+class Watched(np.ndarray):
+    """numpy's releases of the GIL can be too short for a hog to catch each time."""
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        assert max(map(np.size, inputs)) <= 500, f"{ufunc.__name__} gives up the GIL"
+        return getattr(ufunc, method)(*map(np.asarray, inputs), **options)
+
+
 def turns_lost(poster, factored):
     lattice, turn = pages(65_536), 0.1
     if factored:
         lattice = Lattice(pages(32, GIB).rest, pages(2048).rest)
+    lattice = Lattice(*(Pieces(*(array.view(Watched) for array in part)) for part in lattice))
     with stripe(poster, [400]) as rails:
         whole = pool([0, 64 * GIB])
         with hogged_gil(turn):
