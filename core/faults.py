@@ -116,7 +116,8 @@ class ProviderMismatch(FabricError, code="provider_mismatch"):
 
     remedy = (
         "Install the provider of the same release as libibverbs (`apt install ibverbs-providers`, "
-        "or the NIC vendor's), then check with `ibv_devices`."
+        "or the NIC vendor's), then check with `ibv_devices`. kvrail's own build of pyverbs brings "
+        "its providers: to use the system's, run `scripts/install-pyverbs.sh --distro`."
     )
 
 

@@ -16,9 +16,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
+from functools import partial
+from itertools import chain, count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -124,21 +125,28 @@ def gaps_while_loading(prefill: Server, decode: Server) -> list[float]:
     return [later - earlier for earlier, later in pairwise(arrivals)]
 
 
-def summary(run: Callable[[], dict[str, float]], rounds: int) -> dict[str, Any]:
-    rows = [run() for _ in range(rounds)]
+def summary(rows: Sequence[dict[str, float]]) -> dict[str, Any]:
     return {name: in_ms([row[name] for row in rows]) for name in rows[0]}
 
 
-def compare(name: str, prefill: Server, decode: Server) -> None:
-    metric = HAND_OFF_METRICS[name]
-    first = hand_off(prefill, decode, metric, min(ROUNDS))
-    show(f"{name}, first request", {key: round(1e3 * value, 2) for key, value in first.items()})
+def compare(pairs: dict[str, tuple[Server, Server]]) -> None:
+    def by_turns(run: Callable[[str], Any], rounds: int) -> Iterator[tuple[str, Any]]:
+        """So that a drift in the machine's speed touches both connectors alike."""
+        rows = [[run(name) for name in pairs] for _ in range(rounds)]
+        return zip(pairs, zip(*rows, strict=True), strict=True)
+
+    def timed(length: int, name: str) -> dict[str, float]:
+        return hand_off(*pairs[name], HAND_OFF_METRICS[name], length)
+
+    for name, (first,) in by_turns(partial(timed, min(ROUNDS)), 1):
+        show(f"{name}, first request", {key: round(1e3 * s, 2) for key, s in first.items()})
     for length, rounds in ROUNDS.items():
-        figures = summary(lambda n=length: hand_off(prefill, decode, metric, n), rounds)
-        show(f"{name}, {length} tokens", figures)
-    gaps = [gap for _ in range(3 if ON_CPU else 10) for gap in gaps_while_loading(prefill, decode)]
-    mean = round(1e3 * statistics.mean(gaps), 2)
-    show(f"{name}, ms between tokens while loading", {**in_ms(gaps), "mean": mean})
+        for name, rows in by_turns(partial(timed, length), rounds):
+            show(f"{name}, {length} tokens", summary(rows))
+    for name, runs in by_turns(lambda name: gaps_while_loading(*pairs[name]), 10):
+        gaps = list(chain(*runs))
+        mean = round(1e3 * statistics.mean(gaps), 2)
+        show(f"{name}, ms between tokens while loading", {**in_ms(gaps), "mean": mean})
 
 
 def overlap(prefill: Server, decode: Server) -> None:
@@ -163,7 +171,7 @@ def overlap(prefill: Server, decode: Server) -> None:
     for name, column in zip(
         ("without overlap", "with overlap"), zip(*rows, strict=True), strict=True
     ):
-        show(name, summary(iter(column).__next__, len(rows)))
+        show(name, summary(column))
     early = decode.metric("kvrail_overlapped_bytes_total") - early_before
     share = early / ((decode.metric("kvrail_bytes_total") - all_before) / 2)
     show("share of the bytes read on grants given during the prefill", round(share, 3))
@@ -207,8 +215,8 @@ def main() -> None:
             leg(engine, prompt(min(ROUNDS) + 1, next(seeds)), None)
         if comparing:
             show("microseconds in the hooks of an idle step", engines["d"].call_probe("time_hooks"))
-            compare("kvrail", engines["p"], engines["d"])
-            compare("nixl", engines["nixl p"], engines["nixl d"])
+            ours, theirs = (engines["p"], engines["d"]), (engines["nixl p"], engines["nixl d"])
+            compare({"kvrail": ours, "nixl": theirs})
         if overlapping:
             overlap(engines["p"], engines["tcp d"])
 

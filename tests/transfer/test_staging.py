@@ -40,7 +40,7 @@ def test_memory_is_staged_within_the_budget(fake_gpu, staging_bytes, blocks, con
         assert 0 < pinned_bytes(reader) <= staging_bytes
 
 
-@pytest.mark.parametrize(("content", "on_engines"), [(8192, True), (64, False)])
+@pytest.mark.parametrize(("content", "on_engines"), [(16_384, True), (64, False)])
 def test_large_pages_go_by_the_copy_engines(fake_gpu, content, on_engines):
     with ExitStack() as stack:
         server, _, reader, _ = pair(stack, {"content": content})

@@ -17,55 +17,59 @@ struct Copier {
     Gpu gpu;
     void *stream;
     int64_t capacity;
-    /* Work lists wait in this pinned ring until their turn to be uploaded. `written` only grows. */
+    /* Work lists wait in this ring until their turn to be uploaded. `written` only grows. */
     int64_t *ring, ring_words, written;
-    void *on_device;
-    /* Pinned too. The kernel counts the pieces that its guard refuses here. */
+    void *on_device, *pinned;
+    /* The kernel counts the pieces that its guard refuses here, at the start of `pinned`. */
     volatile int64_t *skipped;
     Mark started, finished;
     struct {
         void *event;
         int64_t first_word;
     } queued[MAX_QUEUED]; /* by mark */
+    int64_t pageable[];
 };
 
-static bool allocate(Copier *copier, Fault *fault) {
+static bool allocate(Copier *copier, size_t ring_bytes, size_t pinned_bytes, Fault *fault) {
     const Gpu *gpu = &copier->gpu;
     const Driver *cuda = &gpu->driver;
-    size_t size = sizeof(int64_t) * (size_t)(copier->ring_words + 1);
-    int lowest, highest;
-    return gpu_check(gpu, cuda->priority_range(&lowest, &highest), "asking for priorities",
-                     fault) &&
-           gpu_check(gpu, cuda->create_stream(&copier->stream, CUDA_STREAM_NON_BLOCKING, highest),
-                     "creating a stream", fault) &&
-           gpu_check(gpu, cuda->allocate(&copier->on_device, size), "allocating a work list",
-                     fault) &&
-           gpu_check(
-               gpu,
-               cuda->allocate_pinned((void **)&copier->ring, size, CUDA_HOST_PORTABLE_AND_MAPPED),
-               "pinning a work list", fault);
+    int lowest, highest, status = cuda->priority_range(&lowest, &highest);
+    if (!status)
+        status = cuda->create_stream(&copier->stream, CUDA_STREAM_NON_BLOCKING, highest);
+    if (!gpu_check(gpu, status, "creating a stream", fault))
+        return false;
+    status = cuda->allocate(&copier->on_device, ring_bytes);
+    if (!status)
+        status =
+            cuda->allocate_pinned(&copier->pinned, pinned_bytes, CUDA_HOST_PORTABLE_AND_MAPPED);
+    return gpu_check(gpu, status, "allocating work lists", fault);
 }
 
-Copier *copier_open(const Gpu *gpu, int64_t capacity, Fault *fault) {
-    Copier *copier = calloc(1, sizeof *copier);
+Copier *copier_open(const Gpu *gpu, int64_t capacity, Lists lists, Fault *fault) {
+    int64_t words = HEADER_WORDS + 4 * MAX_STORAGES + 3 * capacity;
+    size_t ring_bytes = sizeof(int64_t) * (size_t)words;
+    size_t pageable_bytes = lists == PAGEABLE_LISTS ? ring_bytes : 0;
+    Copier *copier = calloc(1, sizeof *copier + pageable_bytes);
     if (!copier) {
         fail_with_errno(fault, ENOMEM);
         return NULL;
     }
     copier->gpu = *gpu;
     copier->capacity = capacity;
-    copier->ring_words = HEADER_WORDS + 4 * MAX_STORAGES + 3 * capacity;
+    copier->ring_words = words;
     bool allocated = false;
     if (gpu_enter(gpu, fault)) {
-        allocated = allocate(copier, fault);
+        allocated =
+            allocate(copier, ring_bytes, sizeof(int64_t) + ring_bytes - pageable_bytes, fault);
         gpu_leave(gpu);
     }
     if (!allocated) {
         copier_close(copier);
         return NULL;
     }
-    copier->skipped = copier->ring + copier->ring_words;
+    copier->skipped = copier->pinned;
     *copier->skipped = 0;
+    copier->ring = pageable_bytes ? copier->pageable : (int64_t *)copier->pinned + 1;
     return copier;
 }
 
@@ -81,8 +85,8 @@ void copier_close(Copier *copier) {
                 cuda->destroy_event(copier->queued[i].event);
         if (copier->on_device)
             cuda->free(copier->on_device);
-        if (copier->ring)
-            cuda->free_pinned(copier->ring);
+        if (copier->pinned)
+            cuda->free_pinned(copier->pinned);
         gpu_leave(&copier->gpu);
     }
     free(copier);

@@ -7,13 +7,18 @@
 #include "driver.h"
 #include "pieces.h"
 
-#define MAX_ENGINE_PIECES 64
+#define MAX_ENGINE_PIECES 16
 
 typedef struct Copier Copier;
 typedef uint64_t Mark;
 
+/* Where work lists wait to be uploaded. From pageable memory the driver puts a short list into the
+ * stream itself, which spares each launch a turn of the copy engines; but it may make the caller
+ * wait for earlier copies. */
+typedef enum { PINNED_LISTS, PAGEABLE_LISTS } Lists;
+
 /* `capacity` is the most rows, columns and other pieces in one launch. */
-Copier *copier_open(const Gpu *gpu, int64_t capacity, Fault *fault);
+Copier *copier_open(const Gpu *gpu, int64_t capacity, Lists lists, Fault *fault);
 void copier_close(Copier *copier);
 
 /* With the kernel, which checks each piece against both pools. It waits only if very much is

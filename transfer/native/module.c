@@ -82,7 +82,7 @@ static PyObject *copier_new(PyTypeObject *type, PyObject *arguments, PyObject *P
         return NULL;
     Fault fault;
     Copier *copier;
-    WITHOUT_GIL(copier = copier_open(&gpu, MAX(capacity, 1), &fault));
+    WITHOUT_GIL(copier = copier_open(&gpu, MAX(capacity, 1), PINNED_LISTS, &fault));
     return wrap(type, copier, close_copier, NULL, &fault);
 }
 

@@ -12,10 +12,12 @@
 #define USUAL_SLOTS 2
 #define STAGE_BYTES (SLOTS * SLOT_BYTES)
 #define SLOT_PIECES 4096
-/* From here on the copy engines are within 15% of the kernel, and leave the SMs to the model. */
-#define ENGINE_PIECE_BYTES (64 << 10)
+/* The copy engines leave the SMs to the model, but cost the CPU some microseconds a piece. They
+ * take a slot of up to so many. With as many on the receiving side, reads were a tenth slower. */
+#define ENGINE_PIECES_OUT 16
+#define ENGINE_PIECES_IN 2
 
-_Static_assert(SLOT_BYTES / ENGINE_PIECE_BYTES <= MAX_ENGINE_PIECES, "a slot is one batch");
+_Static_assert(ENGINE_PIECES_OUT <= MAX_ENGINE_PIECES, "a slot is one batch");
 
 typedef struct {
     Span span;
@@ -59,7 +61,8 @@ static Stage *stage_open(const Gpu *gpu, Fault *fault) {
         return NULL;
     }
     stage->has_engines = gpu->driver.copy_batch;
-    if ((stage->copier = copier_open(gpu, 4 * SLOT_PIECES, fault)) && gpu_enter(gpu, fault)) {
+    if ((stage->copier = copier_open(gpu, 4 * SLOT_PIECES, PAGEABLE_LISTS, fault)) &&
+        gpu_enter(gpu, fault)) {
         int status = gpu->driver.allocate_pinned((void **)&stage->buffer, STAGE_BYTES,
                                                  CUDA_HOST_PORTABLE_AND_MAPPED);
         gpu_leave(gpu);
@@ -177,7 +180,7 @@ static bool copy_planned(Stage *stage, Pool pool, bool into_pool, Fault *fault) 
     Pieces pieces = {into_pool ? stage->in_stage : stage->in_pool,
                      into_pool ? stage->in_pool : stage->in_stage, stage->lengths, stage->count};
     bool started =
-        stage->has_engines && pieces.count <= SLOT_BYTES / ENGINE_PIECE_BYTES
+        stage->has_engines && pieces.count <= (into_pool ? ENGINE_PIECES_IN : ENGINE_PIECES_OUT)
             ? copier_start_on_engines(stage->copier, pieces, source, destination, fault)
             : copier_start(stage->copier, &(Lattice){.rest = pieces}, source, destination, fault);
     stage->planned->mark = copier_last_mark(stage->copier);
