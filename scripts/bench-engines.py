@@ -11,15 +11,16 @@ so that five engines fit on one card. Run this in an environment with vLLM and N
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain, count, pairwise
+from contextlib import contextmanager
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -125,28 +126,21 @@ def gaps_while_loading(prefill: Server, decode: Server) -> list[float]:
     return [later - earlier for earlier, later in pairwise(arrivals)]
 
 
-def summary(rows: Sequence[dict[str, float]]) -> dict[str, Any]:
+def summary(run: Callable[[], dict[str, float]], rounds: int) -> dict[str, Any]:
+    rows = [run() for _ in range(rounds)]
     return {name: in_ms([row[name] for row in rows]) for name in rows[0]}
 
 
-def compare(pairs: dict[str, tuple[Server, Server]]) -> None:
-    def by_turns(run: Callable[[str], Any], rounds: int) -> Iterator[tuple[str, Any]]:
-        """So that a drift in the machine's speed touches both connectors alike."""
-        rows = [[run(name) for name in pairs] for _ in range(rounds)]
-        return zip(pairs, zip(*rows, strict=True), strict=True)
-
-    def timed(length: int, name: str) -> dict[str, float]:
-        return hand_off(*pairs[name], HAND_OFF_METRICS[name], length)
-
-    for name, (first,) in by_turns(partial(timed, min(ROUNDS)), 1):
-        show(f"{name}, first request", {key: round(1e3 * s, 2) for key, s in first.items()})
+def compare(name: str, prefill: Server, decode: Server) -> None:
+    metric = HAND_OFF_METRICS[name]
+    first = hand_off(prefill, decode, metric, min(ROUNDS))
+    show(f"{name}, first request", {key: round(1e3 * value, 2) for key, value in first.items()})
     for length, rounds in ROUNDS.items():
-        for name, rows in by_turns(partial(timed, length), rounds):
-            show(f"{name}, {length} tokens", summary(rows))
-    for name, runs in by_turns(lambda name: gaps_while_loading(*pairs[name]), 10):
-        gaps = list(chain(*runs))
-        mean = round(1e3 * statistics.mean(gaps), 2)
-        show(f"{name}, ms between tokens while loading", {**in_ms(gaps), "mean": mean})
+        figures = summary(lambda n=length: hand_off(prefill, decode, metric, n), rounds)
+        show(f"{name}, {length} tokens", figures)
+    gaps = [gap for _ in range(10) for gap in gaps_while_loading(prefill, decode)]
+    mean = round(1e3 * statistics.mean(gaps), 2)
+    show(f"{name}, ms between tokens while loading", {**in_ms(gaps), "mean": mean})
 
 
 def overlap(prefill: Server, decode: Server) -> None:
@@ -171,10 +165,23 @@ def overlap(prefill: Server, decode: Server) -> None:
     for name, column in zip(
         ("without overlap", "with overlap"), zip(*rows, strict=True), strict=True
     ):
-        show(name, summary(column))
+        show(name, summary(iter(column).__next__, len(rows)))
     early = decode.metric("kvrail_overlapped_bytes_total") - early_before
     share = early / ((decode.metric("kvrail_bytes_total") - all_before) / 2)
     show("share of the bytes read on grants given during the prefill", round(share, 3))
+
+
+@contextmanager
+def cores_to_themselves(engines: dict[str, Server], *names: str) -> Iterator[list[Server]]:
+    """Without a GPU, stops the others: each idle NIXL engine keeps a core spinning."""
+    others = [engine for name, engine in engines.items() if ON_CPU and name not in names]
+    for engine in others:
+        engine.signal(signal.SIGSTOP)
+    try:
+        yield [engines[name] for name in names]
+    finally:
+        for engine in others:
+            engine.signal(signal.SIGCONT)
 
 
 def show(name: str, figures: object) -> None:
@@ -215,10 +222,13 @@ def main() -> None:
             leg(engine, prompt(min(ROUNDS) + 1, next(seeds)), None)
         if comparing:
             show("microseconds in the hooks of an idle step", engines["d"].call_probe("time_hooks"))
-            ours, theirs = (engines["p"], engines["d"]), (engines["nixl p"], engines["nixl d"])
-            compare({"kvrail": ours, "nixl": theirs})
+            with cores_to_themselves(engines, "p", "d") as pair:
+                compare("kvrail", *pair)
+            with cores_to_themselves(engines, "nixl p", "nixl d") as pair:
+                compare("nixl", *pair)
         if overlapping:
-            overlap(engines["p"], engines["tcp d"])
+            with cores_to_themselves(engines, "p", "tcp d") as pair:
+                overlap(*pair)
 
 
 if __name__ == "__main__":
