@@ -82,6 +82,20 @@ def test_a_slow_stream_gets_less_of_the_read(background):
     assert np.array_equal(pool, source)
 
 
+@pytest.mark.parametrize(("mebibytes", "streams"), [(1, 1), (64, 2)])
+def test_a_read_wakes_only_as_many_streams_as_can_help(background, mebibytes, streams):
+    pool = np.zeros(mebibytes * MIB, np.uint8)
+
+    def on_one_cpu():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with reader_and_peers(8) as (reader, peers):
+            with pytest.raises(TimeoutError):
+                reader.read(lattice_of((0, 0, len(pool))), map_of(pool), time.monotonic() + 0.5)
+            return sum(bool(peer.recv(1)) for peer in peers)
+
+    assert background(on_one_cpu).result() == streams
+
+
 def test_a_request_that_is_sent_ahead_cannot_block_the_reply(background):
     """Each is far larger than the sockets' buffers, and the peer reads none while it replies."""
     count = 50_000
@@ -117,13 +131,13 @@ def test_a_refusal_is_passed_on_and_an_oversized_one_is_not_waited_for():
 
 def test_one_broken_stream_ends_the_others_and_every_later_read(background):
     pool = np.zeros(32 * MIB, np.uint8)
-    with reader_and_peers(4) as (reader, peers):
+    with reader_and_peers(2) as (reader, peers):
         reading = background(reader.read, lattice_of((0, 0, len(pool))), map_of(pool), soon() + 600)
         for peer in peers:
             receive_request(peer)
         with pytest.raises(RuntimeError, match="another thread"):
             reader.close()
-        peers[2].close()
+        peers[1].close()
         with pytest.raises(ConnectionError):
             reading.result(30)
         with pytest.raises(ConnectionError):

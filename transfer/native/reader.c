@@ -1,6 +1,7 @@
 #include "reader.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -14,6 +15,8 @@
 #define LEAD_BYTES (2 * MIB)
 /* A slice is this fraction of a stream's share of what is left. Whole shares were 8% slower. */
 #define SLICES_PER_SHARE 3
+/* More at once would push each other's bytes out of the cache, and crowd out the engine. */
+#define STREAMS_PER_CPU 2
 
 typedef struct {
     uint32_t count;
@@ -44,7 +47,7 @@ struct Reader {
     double deadline, unclaimed_bytes;
     int team, invitations, working;
 
-    int count;
+    int count, largest_team;
     Worker workers[];
 };
 
@@ -167,6 +170,9 @@ Reader *reader_open(const int64_t *sockets, int count, Staging *staging, Fault *
     pthread_mutex_init(&reader->lock, NULL);
     condition_init(&reader->invited);
     condition_init(&reader->ended);
+    cpu_set_t cpus;
+    bool known = !sched_getaffinity(0, sizeof cpus, &cpus);
+    reader->largest_team = known ? MIN(count, STREAMS_PER_CPU * CPU_COUNT(&cpus)) : count;
     /* The threads inherit this mask, and so leave signals to the interpreter's. */
     sigset_t all, before;
     sigfillset(&all);
@@ -202,7 +208,7 @@ void reader_close(Reader *reader) {
 
 void reader_start(Reader *reader, const Lattice *lattice, Pool pool, double deadline) {
     double bytes = lattice_bytes(lattice);
-    int team = (int)MIN(MAX(bytes / MIN_SLICE_BYTES, 1), reader->count);
+    int team = (int)MIN(MAX(bytes / MIN_SLICE_BYTES, 1), reader->largest_team);
     pthread_mutex_lock(&reader->lock);
     reader->cursor = (Cursor){.lattice = lattice};
     reader->pool = pool;

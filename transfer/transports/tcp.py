@@ -3,7 +3,6 @@
 This sets the connections up. The bytes are moved by transfer/native, whose stream.h has the frames.
 """
 
-import os
 import socket
 from array import array
 from collections.abc import Mapping
@@ -79,11 +78,9 @@ class TcpTransport(Transport):
 class TcpLink(Link):
     def __init__(self, transport: TcpTransport, card: _Card) -> None:
         self._transport, self._card = transport, card
-        # More would only push each other's bytes out of the cache, and crowd out the engine.
-        count = min(transport.context.settings.tcp_streams, 2 * len(os.sched_getaffinity(0)))
         try:
             with ExitStack() as resources, closing(Crew("kvrail-dial")) as crew:
-                dials = [lambda: self._dial(resources)] * count
+                dials = [lambda: self._dial(resources)] * transport.context.settings.tcp_streams
                 reader = _native.Reader(array("q", crew.run_all(dials)), transport.receiving)
                 self._reader = resources.enter_context(closing(reader))
                 self._resources = resources.pop_all()
