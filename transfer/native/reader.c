@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include "waiting.h"
@@ -36,6 +36,7 @@ typedef struct {
 } Worker;
 
 struct Reader {
+    size_t size;
     pthread_mutex_t lock;
     pthread_cond_t invited, ended;
     bool closing;
@@ -162,11 +163,14 @@ static void *work(void *argument) {
 }
 
 Reader *reader_open(const int64_t *sockets, int count, Staging *staging, Fault *fault) {
-    Reader *reader = calloc(1, sizeof *reader + sizeof(Worker) * (size_t)count);
-    if (!reader) {
-        fail_with_errno(fault, ENOMEM);
+    /* Most of it is room that few reads need, and calloc might make all of that resident. */
+    size_t size = sizeof(Reader) + sizeof(Worker) * (size_t)count;
+    Reader *reader = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reader == MAP_FAILED) {
+        fail_with_errno(fault, errno);
         return NULL;
     }
+    reader->size = size;
     pthread_mutex_init(&reader->lock, NULL);
     condition_init(&reader->invited);
     condition_init(&reader->ended);
@@ -203,7 +207,7 @@ void reader_close(Reader *reader) {
     pthread_cond_destroy(&reader->invited);
     pthread_cond_destroy(&reader->ended);
     pthread_mutex_destroy(&reader->lock);
-    free(reader);
+    munmap(reader, reader->size);
 }
 
 void reader_start(Reader *reader, const Lattice *lattice, Pool pool, double deadline) {
