@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 class Loader:
     """For one thread, and never waits for a peer.
 
-    `on_outcome` is called from any thread, but an express load ends only in `take_outcomes`.
+    `on_outcome` is called from any thread, but an express load ends only when it is polled.
     """
 
     def __init__(

@@ -10,7 +10,7 @@
 
 enum { INVALID_CONTEXT = 201, NOT_READY = 600, LAUNCH_FAILED = 719, TILE = 16 << 10 };
 
-atomic_long fake_live, fake_pinned, fake_queued, fake_launches, fake_batches, fake_held;
+atomic_long fake_live, fake_queued, fake_launches, fake_batches, fake_held;
 /* When this counts down to 0, that call fails. Calls that wait, or give back, are not counted. */
 atomic_long fake_calls_until_failure;
 
@@ -97,16 +97,14 @@ static void queue(Stream *stream, Work work) {
 static int create(void **object, size_t size) {
     int status = trouble();
     if (!status) {
-        size_t *header = calloc(1, size + 16);
-        *header = size;
-        *object = header + 2;
+        *object = calloc(1, size);
         fake_live++;
     }
     return status;
 }
 
 static int destroy(void *object) {
-    free((size_t *)object - 2);
+    free(object);
     fake_live--;
     return 0;
 }
@@ -134,15 +132,8 @@ int cuEventRecord(Event *event, Stream *stream) {
 
 int cuMemAlloc_v2(void **memory, size_t size) { return create(memory, size); }
 int cuMemFree_v2(void *memory) { return destroy(memory); }
-int cuMemHostAlloc(void **memory, size_t size, unsigned flags) {
-    int status = create(memory, size);
-    fake_pinned += status ? 0 : size;
-    return status;
-}
-int cuMemFreeHost(void *memory) {
-    fake_pinned -= ((size_t *)memory)[-2];
-    return destroy(memory);
-}
+int cuMemHostAlloc(void **memory, size_t size, unsigned flags) { return create(memory, size); }
+int cuMemFreeHost(void *memory) { return destroy(memory); }
 
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t size, Stream *stream) {
     int status = trouble();

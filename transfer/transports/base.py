@@ -14,7 +14,7 @@ import torch
 
 from ...core.address import Address, Hosts
 from ...core.errors import BadMessage
-from ...core.memory import AddressMap, Lattice, MemoryDesc, Pieces
+from ...core.memory import AddressMap, Lattice, MemoryDesc
 from ...core.settings import Settings, TransportName
 from ...device.storage import Storage
 from ...handshake.secret import Secret
@@ -51,17 +51,13 @@ class Link(ABC):
     """Where the peer's storages lie in this process, if they do, until `close`."""
 
     @abstractmethod
-    def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        """Copy `pieces`, of which there is at least one, and return the bytes on each rail.
+    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
+        """Copy the pieces, of which there is at least one, and return the bytes on each rail.
 
         On return, kernels launched later see the bytes. If it raises, as it must soon after
         `deadline` (on `time.monotonic`), nothing writes the destination any more, and the engine
         closes the link. Transports without rails return an empty mapping.
         """
-
-    def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
-        """What the engine calls. Override it to save spelling out the pieces."""
-        return self.read(lattice.pieces(), deadline)
 
     def take_effort(self) -> Mapping[str, tuple[int, float]]:
         """Each rail's pieces and busy seconds since the last call."""

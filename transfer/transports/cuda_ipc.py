@@ -11,7 +11,7 @@ import msgspec
 
 from ...core import wire
 from ...core.errors import CudaFailure, KVRailError, TransportUnavailable
-from ...core.memory import AddressMap, Lattice, MemoryDesc, Pieces
+from ...core.memory import AddressMap, Lattice, MemoryDesc
 from ...device import cuda, sharing
 from ...device.gpudirect import is_virtual_memory
 from ...device.gpus import describe_gpu
@@ -151,9 +151,6 @@ class CudaIpcLink(Link):
             self._copier = Copier(self._device)
             resources.callback(self._copier.close)
             self._resources = resources.pop_all()
-
-    def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        return self.read_lattice(Lattice.of(pieces), deadline)
 
     def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         # A kernel cannot be stopped, but neither can a peer make it wait.

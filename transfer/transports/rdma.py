@@ -161,9 +161,6 @@ class RdmaLink(Link):
     def __init__(self, transport: RdmaTransport, stripe: Stripe, theirs: Pool) -> None:
         self._transport, self._stripe, self._theirs = transport, stripe, theirs
 
-    def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        return self.read_lattice(Lattice.of(pieces), deadline)
-
     def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         moved: Counter[str] = Counter()
         if may_be_covered(lattice) and not posters.beats_covering(self._stripe.slowest_gbps):

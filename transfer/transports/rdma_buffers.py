@@ -74,13 +74,8 @@ class Bounce:
             self._resources = resources.pop_all()
 
     def scatter(self, lattice: Lattice, cache: AddressMap) -> None:
-        if not self._copier:
-            copy_on_host(lattice, self.pool.bounds, cache)
-            return
-        try:
-            self._copier.start(lattice, self.pool.bounds, cache)
-        finally:
-            self._copier.wait()
+        copy = self._copier.copy if self._copier else copy_on_host
+        copy(lattice, self.pool.bounds, cache)
 
     def close(self) -> None:
         self._resources.close()

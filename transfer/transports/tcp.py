@@ -13,7 +13,7 @@ import msgspec
 from ...core import wire
 from ...core.address import Address
 from ...core.errors import BadMessage, PeerUnreachable, TransferBroken, TransferTimeout
-from ...core.memory import Lattice, Pieces
+from ...core.memory import Lattice
 from ...device.storage import Storage
 from ...handshake.gate import pass_gate
 from ...handshake.messages import Refusal
@@ -88,9 +88,6 @@ class TcpLink(Link):
             raise PeerUnreachable(
                 f"cannot open a TCP data connection: {error}", peer=card.address
             ) from error
-
-    def read(self, pieces: Pieces, deadline: float) -> Mapping[str, int]:
-        return self.read_lattice(Lattice.of(pieces), deadline)
 
     def read_lattice(self, lattice: Lattice, deadline: float) -> Mapping[str, int]:
         peer = self._card.address
