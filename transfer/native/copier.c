@@ -17,7 +17,7 @@ struct Copier {
     Gpu gpu;
     void *stream;
     int64_t capacity;
-    /* Work lists wait in this ring until their turn to be uploaded. `written` only grows. */
+    /* Work lists wait in this ring until their turn to be uploaded. `written` does not wrap. */
     int64_t *ring, ring_words, written;
     void *on_device, *pinned;
     /* The kernel counts the pieces that its guard refuses here, at the start of `pinned`. */

@@ -13,7 +13,7 @@
 #define MIN_SLICE_BYTES (2 * MIB)
 /* The next request is sent this far ahead, so that the connection never runs dry. */
 #define LEAD_BYTES (2 * MIB)
-/* A slice is this fraction of a stream's share of what is left. Whole shares were 8% slower. */
+/* A slice is this fraction of a stream's share of what is left. Whole ones were up to 8% slower. */
 #define SLICES_PER_SHARE 3
 /* More at once would push each other's bytes out of the cache, and crowd out the engine. */
 #define STREAMS_PER_CPU 2
