@@ -53,8 +53,9 @@ class Pair(NamedTuple):
 class Lineup:
     """An engine is made when it is first named. Start `engines` afterwards."""
 
-    def __init__(self, folder: Path, **settings: Any) -> None:
-        self.folder, self._settings = folder, settings
+    def __init__(self, folder: Path, larger: dict[str, int] | None = None, **settings: Any) -> None:
+        """`larger` says, by name, which engines have how many times the usual cache."""
+        self.folder, self._larger, self._settings = folder, larger or {}, settings
         self.engines: dict[str, Server] = {}
         both = settings.get("bidirectional")
         self._roles = ("kv_both", "kv_both") if both else ("kv_producer", "kv_consumer")
@@ -114,7 +115,7 @@ class Lineup:
             graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
             flags += ["--no-enforce-eager", "--compilation-config", json.dumps(graphs)]
         if name not in self.engines:
-            options["cache_bytes"] = (512 if ON_CPU else 4608) << 20
+            options["cache_bytes"] = self._larger.get(name, 1) * (512 if ON_CPU else 4608) << 20
             self.engines[name] = Server(
                 self.folder, self.folder / name, *flags, role=role, **options
             )

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tests.support.checkpoints import reload_weights, write_checkpoint
-from tests.support.faults import rising
+from tests.support.faults import CACHED_KEYS, asleep, in_background, new_id, new_prompt, rising
 from tests.support.handoff import check_hand_off, loaded
-from tests.support.servers import Server, prompt, running
+from tests.support.servers import PREFILL, Server, prompt, running
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -27,6 +27,12 @@ TRITON = ("--attention-backend", "TRITON_ATTN")
 FP8 = ("--kv-cache-dtype", "fp8")
 GDN = ("--gdn-prefill-backend", "triton")
 SLEEP = ("--enable-sleep-mode",)
+# So that answers equal one engine's, however they are batched.
+FLOAT32 = ("--dtype", "float32", *TRITON)
+EVERYTHING = {
+    "settings": {"overlap": True, "bidirectional": True},
+    "environment": {"TRITON_F32_DEFAULT": "ieee"},
+}
 OFFLOADING = {
     "kv_connector": "OffloadingConnector",
     "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 28},
@@ -62,6 +68,7 @@ ENGINES = {
     "sleeper": ("dense", SLEEP, {}),
     "sleeper twin": ("dense", SLEEP, {}),
     "sleeper tcp": ("dense", SLEEP, TCP),
+    **dict.fromkeys(("exact", "exact twin"), ("dense", FLOAT32, EVERYTHING)),
     "flashinfer": ("dense", ("--attention-backend", "FLASHINFER"), {}),
     "offloading": ("dense", (), {"transfer_config": BESIDE_OFFLOADING}),
 }
@@ -135,18 +142,74 @@ def test_the_kv_bytes_are_equal_on_both_sides(engine, source, target, transport,
     assert decode.metric("kvrail_express_loads_total") == express_before + express
 
 
+@pytest.mark.parametrize(("source", "target"), [("exact", "exact twin")])
+def test_loads_within_steps_beside_running_requests_give_one_engines_answers(
+    engine, source, target
+):
+    prefill, decode = engine(source), engine(target)
+    prompts = [new_prompt(20 + 37 * number) for number in range(32)]
+
+    def answer(tokens):
+        return decode.tokens(tokens, prefill.prefill(tokens), max_tokens=16)
+
+    answers = [reply.result() for reply in [in_background(answer, each) for each in prompts]]
+    assert answers == [decode.alone(tokens, max_tokens=16) for tokens in prompts]
+    assert decode.metric("kvrail_in_step_loads_total") > 8
+
+
+@pytest.mark.parametrize(("source", "target"), [("exact", "exact twin")])
+def test_a_prompt_of_one_chunk_is_read_layer_by_layer(engine, source, target, tmp_path):
+    (prefill, decode), tokens, name = (engine(source), engine(target)), new_prompt(2000), new_id()
+    remembered = prefill.prefill([3])
+    early = {key: remembered[key] for key in CACHED_KEYS} | {"remote_request_id": name}
+    before = decode.metric("kvrail_overlapped_bytes_total")
+    prefill.call_probe("hold_last_layer", f"{tmp_path}/go")
+    answer = in_background(decode.tokens, tokens, early, name)
+    prefilled = in_background(prefill.complete, tokens, PREFILL, name, max_tokens=1)
+    try:
+        assert eventually(lambda: decode.metric("kvrail_overlapped_bytes_total") > before)
+        assert not prefilled.done()
+    finally:
+        (tmp_path / "go").touch()
+    assert answer.result() == decode.alone(tokens)
+
+
+@pytest.mark.parametrize(("source", "target"), [("exact", "exact twin")])
+def test_a_later_turn_loads_the_answer_before_it(engine, source, target):
+    (prefill, decode), history = (engine(source), engine(target)), []
+    before = prefill.metric("kvrail_reused_tokens_total")
+    for _ in range(3):
+        history += new_prompt(20)
+        (answer,) = decode.tokens(history, prefill.prefill(history), max_tokens=320)
+        assert [answer[:32]] == decode.alone(history, max_tokens=32)
+        history += answer
+    assert prefill.metric("kvrail_reused_tokens_total") - before >= 0.8 * 2 * 320
+
+
 @pytest.mark.parametrize("source", ["sleeper"])
 @pytest.mark.parametrize("target", ["sleeper twin", "sleeper tcp"])
 def test_each_sleep_frees_both_caches(engine, source, target, tmp_path):
-    pair = engine(source), engine(target)
+    pair, answers = (engine(source), engine(target)), {}
     for number in range(20):
-        check_hand_off(*pair, prompt(300, seed=f"{target} {number}"), tmp_path, same_tokens=False)
+        tokens = prompt(300, seed=f"{target} {number % 3}")
+        answer = check_hand_off(*pair, tokens, tmp_path, same_tokens=False)
+        assert answer == answers.setdefault(number % 3, answer)
         free = torch.cuda.mem_get_info()[0]
-        for server in pair:
-            server.http.post("/sleep", params={"level": 1}).raise_for_status()
-        assert torch.cuda.mem_get_info()[0] - free >= 2 * (250 << 20)
-        for server in pair:
-            server.http.post("/wake_up").raise_for_status()
+        with asleep(*pair):
+            assert torch.cuda.mem_get_info()[0] - free >= 2 * (256 << 20)
+
+
+@pytest.mark.parametrize(("source", "target"), [("sleeper", "sleeper twin")])
+def test_a_round_of_training(engine, source, target, models, tmp_path):
+    pair, tokens = (engine(source), engine(target)), prompt(300, seed="training")
+    before = check_hand_off(*pair, tokens, tmp_path, same_tokens=False)
+    for weights in (write_checkpoint(models / "dense", tmp_path / "b", 1), models / "dense"):
+        with asleep(*pair, level=2):
+            for server in pair:
+                server.http.post("/wake_up", params={"tags": "weights"}).raise_for_status()
+                reload_weights(server, weights)
+        after = check_hand_off(*pair, tokens, tmp_path, same_tokens=False)
+        assert (after == before) == (weights == models / "dense")
 
 
 @pytest.mark.parametrize(("source", "target"), [("delta", "delta twin")])

@@ -1,7 +1,6 @@
 """Engines that map each other's caches, over a fake driver: loads within a step, and sleep."""
 
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -11,6 +10,7 @@ from tests.support.conversations import converse
 from tests.support.faults import (
     Leg,
     Target,
+    asleep,
     assert_recovered,
     assert_right,
     hand_off,
@@ -61,17 +61,6 @@ def pair(engines):
     hand_off(*engines).assert_loads()
     yield engines
     assert_recovered(*engines)
-
-
-@contextmanager
-def asleep(*servers):
-    for server in servers:
-        server.http.post("/sleep", params={"level": 1}).raise_for_status()
-    try:
-        yield
-    finally:
-        for server in servers:
-            server.http.post("/wake_up").raise_for_status()
 
 
 def counted(server, what):

@@ -130,6 +130,17 @@ def in_background(function, *arguments, **named):
 
 
 @contextmanager
+def asleep(*servers, level=1):
+    for server in servers:
+        server.http.post("/sleep", params={"level": level}).raise_for_status()
+    try:
+        yield
+    finally:
+        for server in servers:
+            server.http.post("/wake_up").raise_for_status()
+
+
+@contextmanager
 def kept(params):
     """Renews a ticket's lease while a test does other things with it."""
     secret = Secret.load()
