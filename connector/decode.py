@@ -54,8 +54,8 @@ WHY_LOCAL = {
     "prompt_logprobs": "prompt logprobs, also those of echo, need the whole prompt computed",
     "beam_search": "vLLM passes no kv_transfer_params on to a beam search",
     "nothing_handed_over": "the prefill engine had nothing to hand over",
-    "prefill_unreachable": "its prefill engine does not answer. If that is running, its port has "
-    "changed: restart the router, which has cached the old one",
+    "prefill_unreachable": "its prefill engine does not answer. If that is running and can be "
+    "reached, its port has changed: restart the router, which has cached the old one",
     "prefill_stopping": "its prefill engine is shutting down, and this one could not take the KV "
     "within that one's --shutdown-timeout",
     "stalled": "its lease was ended, as the prefill engine was paused or out of blocks and this "
@@ -93,8 +93,8 @@ class Leg:
     """It lacks its media, so it can run only if this many tokens are cached or loaded."""
     why_unloaded: str | None = None
     failed: bool = False
-    stale: bool = False
-    """What it is loading must not be used."""
+    stale: str | None = None
+    """Why what it is loading must not be used."""
 
 
 class DecodeSide:
@@ -213,7 +213,7 @@ class DecodeSide:
             return
         profile, ticket = self._profile, claim.ticket
         self.loading[request_id] = leg
-        leg.count, leg.since, leg.stale = count, self._clock(), False
+        leg.count, leg.since, leg.stale = count, self._clock(), None
         if leg.in_step:
             self.in_step[request_id] = leg
             self.copies.add(ticket.issuer, count)
@@ -274,7 +274,7 @@ class DecodeSide:
         if failed := report.failed:
             leg.why_unloaded = "its load failed"
         if leg.borrows and not ended and (failed or report.put_off or leg.stale):
-            self._miss(leg, "weights_changed" if leg.stale else "load_failed")
+            self._miss(leg, leg.stale or ("incompatible_peer" if report.misfit else "load_failed"))
         elif ended or failed or not (report.put_off or leg.stale):
             self._leave(leg)
             if not (ended or failed):
@@ -292,7 +292,7 @@ class DecodeSide:
     def discard_loaded(self, reason: str) -> None:
         """No KV that is loaded or on its way may be used."""
         for leg in self.loading.values():
-            leg.stale = True
+            leg.stale = reason
         while self._loaded:
             _, leg = self._loaded.popitem()
             self._engine.requeue(leg.request)

@@ -36,12 +36,15 @@ class Report:
     copy_seconds: list[float] = field(default_factory=list)
     """For each rank that needed nothing of the peer but its memory."""
     part_filled: set[int] = field(default_factory=set)
+    misfit: bool = False
+    """It was put off because the peer's cache does not fit."""
 
     def add(self, other: Self) -> None:
         self.failed |= other.failed
         self.put_off |= other.put_off
         self.copy_seconds += other.copy_seconds
         self.part_filled |= other.part_filled
+        self.misfit |= other.misfit
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Reports:
             put_off = isinstance(error, PutOff)
             copy_seconds = [] if seconds is None else [seconds]
             report = Report(not (loaded or put_off), put_off, copy_seconds, set(part_filled))
+            report.misfit = isinstance(error, PutOff) and error.is_misfit
             reports.by_request[request_id] = report
         return reports
 

@@ -35,6 +35,13 @@ NIXL_SETTINGS = {
     "kv_recompute_threshold": "set reuse_min_tokens",
 }
 
+# The fields that two engines compare, and that do not say where the bytes lie.
+_IGNORABLE = (
+    *("dtype", "quantization", "cache dtype", "attention backend", "scales", "GPU generation"),
+    *("format", "max_model_len above the original"),
+    *("weights", "revision", "draft weights", "draft revision"),
+)
+
 _HEXADECIMAL = re.compile("0x[0-9a-fA-F]{1,8}")
 
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -120,14 +127,27 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
         if self.port_range and self.port_range[0] > self.port_range[1]:
             raise InvalidSetting(f"port_range {list(self.port_range)} must be [first, last]")
+        for field in self.ignore_differences:
+            if not is_ignorable(field):
+                raise InvalidSetting(
+                    f"ignore_differences cannot name {brief(field)!r}",
+                    remedy=f"{_guess(field, _IGNORABLE)}It takes config.KEY for a key of the "
+                    f"model's, and: {', '.join(_IGNORABLE)}.",
+                )
+
+
+def is_ignorable(field: str) -> bool:
+    return field in _IGNORABLE or field.startswith("config.")
+
+
+def _guess(word: str, known: tuple[str, ...]) -> str:
+    near = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.75)
+    return f"Did you mean {near[0]!r}? " if near else ""
 
 
 def _unknown(key: str, known: tuple[str, ...]) -> InvalidSetting:
-    near = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
-    guess = f"Did you mean {near[0]!r}? " if near else ""
-    return InvalidSetting(
-        f"unknown setting {brief(key)!r}", remedy=f"{guess}The settings are: {', '.join(known)}."
-    )
+    remedy = f"{_guess(key, known)}The settings are: {', '.join(known)}."
+    return InvalidSetting(f"unknown setting {brief(key)!r}", remedy=remedy)
 
 
 def _invalid(error: msgspec.ValidationError, values: Mapping[str, object]) -> InvalidSetting:

@@ -60,6 +60,8 @@ class Claim:
     waited: float = 0
     unheard: float = 0
     """Of that, how long since the issuer last knew of the lease."""
+    silent: float = 0
+    """And how long since it last answered at all."""
 
 
 class ClaimTable:
@@ -242,7 +244,11 @@ class ClaimTable:
         claim.checked_at = now
         claim.waited += seconds
         claim.unheard += seconds
-        if claim.unheard >= claim.ticket.lease_seconds:
+        claim.silent += seconds
+        overdue = claim.unheard >= claim.ticket.lease_seconds
+        if overdue and claim.silent >= grace_seconds(claim.ticket.lease_seconds):
+            claim.reason, claim.waiting = "prefill_unreachable", False
+        elif overdue:
             what = f"had no word of this request for {claim.ticket.lease_seconds:g} s"
             _give_up(claim, PrefillMissing(f"the prefill engine {what}"))
         elif claim.waited >= self._max_wait:
@@ -252,7 +258,9 @@ class ClaimTable:
 
 def _follow(claim: Claim, standing: Standing, issuer: Endpoint) -> None:
     """Until the lease has been seen, an ending may be that of an earlier one with the same id."""
-    if standing.stage == "ended" and claim.seen:
+    claim.silent = 0
+    aborted = standing.reason == "aborted" and _is_late(claim)
+    if standing.stage == "ended" and (claim.seen or aborted):
         _give_up(claim, LeaseGone("the prefill was aborted, or its lease has ended"))
     elif standing.stage == "started" and not standing.tokens:
         reason = standing.reason or "nothing_handed_over"

@@ -110,6 +110,7 @@ class _Note(NamedTuple):
     """If given, the only ones to whose loads the reason applies."""
     early_release: bytes | None = None
     """A holder that left before the lease was announced."""
+    aborted: bool = False
 
 
 class LeaseTable:
@@ -294,7 +295,9 @@ class LeaseTable:
             note = _Note("other_prompt", other.origin)
         if note and note.reason:
             return Standing(lease_id, "started", origin=note.origin, reason=note.reason)
-        return Standing(lease_id, "ended" if note and not note.early_release else "unknown")
+        if not note or note.early_release:
+            return Standing(lease_id, "unknown")
+        return Standing(lease_id, "ended", reason="aborted" if note.aborted else None)
 
     def renew(self, lease_id: bytes, holder: bytes, now: float, reader: str = "") -> None:
         if lease := self.live(lease_id, now):
@@ -404,9 +407,11 @@ class LeaseTable:
 def _epitaph(lease: Lease) -> _Note:
     if lease.recalled:
         return _Note("stalled", lease.origin)
-    if lease.sealed and (lease.expired or lease.holders):
+    if not lease.sealed:
+        return _Note(aborted=True)
+    if lease.expired or lease.holders:
         return _Note("lease_expired", lease.origin, tuple(lease.holders))
-    return _Note("other_prompt", lease.origin) if lease.sealed and not lease.releases else _Note()
+    return _Note() if lease.releases else _Note("other_prompt", lease.origin)
 
 
 def _notice_id(lease: Lease) -> bytes:

@@ -75,6 +75,11 @@ class Receipt:
 class PutOff(KVRailError):
     """Not a failure: the load ends so that its blocks are free, and its request waits again."""
 
+    @property
+    def is_misfit(self) -> bool:
+        """Then every load from this peer will be put off, until an operator acts."""
+        return isinstance(self.__cause__, errors.IncompatiblePeer)
+
 
 # What happens to a load.
 
@@ -210,7 +215,9 @@ class Load:
             return self._end(reason)
         except KVRailError as error:
             if self.spec.in_step or self.spec.borrowed_for:
-                return self._end(PutOff(error.summary))
+                reason = PutOff(error.summary)
+                reason.__cause__ = error
+                return self._end(reason)
             of_time = errors.TransferTimeout, errors.PeerUnreachable, errors.LeaseGone
             if self._was_frozen and self.spec.source is None and isinstance(error, of_time):
                 return self._end(PutOff("this engine was frozen, which is no fault of the peer's"))

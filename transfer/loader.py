@@ -336,8 +336,10 @@ class Loader:
         if isinstance(error, PutOff):
             logger.debug("kvrail puts the load of %r off: %s", request_id, error.message)
             if load.spec.borrowed_for:
-                text = f"kvrail prefills {request_id} without the KV of {peer}: {error.message}"
-                self._agent.throttle.log(logging.INFO, "borrow", text)
+                level = logging.WARNING if error.is_misfit else logging.INFO
+                why = error.__cause__ if error.is_misfit else error.message
+                text = f"kvrail prefills {request_id} without the KV of {peer}: {why}"
+                self._agent.throttle.log(level, "borrow", text)
         elif error:
             if "reported by" not in error.context:
                 error.context.setdefault("peer", peer)

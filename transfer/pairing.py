@@ -1,5 +1,6 @@
 """Decides, once for each peer, which of its ranks supplies which part of each local layer."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from math import lcm
@@ -10,12 +11,14 @@ from msgspec.structs import replace
 from ..core.errors import IncompatiblePeer
 from ..core.geometry import Geometry, Group, Layer
 from ..core.log import logger, printable
+from ..core.settings import is_ignorable
 
 _DIFFERENCES_SHOWN = 12
 # As JSON has it, so a key that is absent equals one that is None.
 _UNSET = "null"
 # These depend on where an engine's files are, and on whether it has a drafter.
 _MAY_BE_UNKNOWN = ("weights", "revision")
+_WINDOWS = ("config.sliding_window", "config.attention_chunk_size")
 
 _Holders = dict[str, list[tuple[int, Layer]]]
 
@@ -33,8 +36,6 @@ class _Difference(NamedTuple):
     field: str
     ours: object
     theirs: object
-    ignorable: bool = False
-    """The bytes could still be moved, whatever they then mean."""
 
 
 def in_common_terms(*geometries: Geometry) -> list[Geometry]:
@@ -115,30 +116,35 @@ def _face_each_other(a: Geometry, b: Geometry) -> bool:
 def _require_compatible(
     sources: Sequence[Geometry], local: Geometry, holders: _Holders, ignored: Collection[str]
 ) -> None:
-    found: dict[str, tuple[str, bool]] = {}
+    found: dict[str, str] = {}
+    has_window = any(group.windowed for group in local.groups)
+
+    def may_differ(field: str) -> bool:
+        # A window decides which blocks the peer still has.
+        return is_ignorable(field) and not (has_window and field in _WINDOWS)
 
     def note(differences: Iterator[_Difference], where: str = "") -> None:
-        for field, ours, theirs, ignorable in differences:
+        for field, ours, theirs in differences:
             if ours != theirs and field not in found:
-                found[field] = f"{field} is {ours} here and {theirs} there{where}", ignorable
+                found[field] = f"{field} is {ours} here and {theirs} there{where}"
 
     for source in sources:
         note(_model_fields(local, source))
     for layer in local.layers:
         if not holders[layer.name]:
-            found.setdefault("layer", (f"layer {layer.name} exists only here", False))
+            found.setdefault("layer", f"layer {layer.name} exists only here")
         for rank, other in holders[layer.name]:
             where = f" (layer {layer.name})"
             note(_meaning(layer, other), where)
             note(_shape(local, layer, sources[rank], other), where)
-    for field in [field for field in ignored if field in found and found[field][1]]:
-        text = f"kvrail goes on, by ignore_differences, though {found.pop(field)[0]}"
+    for field in [field for field in ignored if field in found and may_differ(field)]:
+        text = f"kvrail goes on, by ignore_differences, though {found.pop(field)}"
         logger.warning("%s", printable(text))
     if found:
-        shown = [text for text, _ in found.values()][:_DIFFERENCES_SHOWN]
+        shown = list(found.values())[:_DIFFERENCES_SHOWN]
         error = IncompatiblePeer("the peer's cache does not fit ours: " + "; ".join(shown))
-        if all(ignorable for _, ignorable in found.values()):
-            names = list(found)[:_DIFFERENCES_SHOWN]
+        if all(map(may_differ, found)):
+            names = json.dumps(list(found)[:_DIFFERENCES_SHOWN])
             error.remedy += (
                 f" If you know that the KV is the same, add {names} to ignore_differences."
             )
@@ -153,19 +159,19 @@ def _model_fields(local: Geometry, source: Geometry) -> Iterator[_Difference]:
     for field in here | there:
         ours, theirs = here.get(field, _UNSET), there.get(field, _UNSET)
         if _UNSET not in (ours, theirs) or not field.endswith(_MAY_BE_UNKNOWN):
-            yield _Difference(field, ours, theirs, ignorable=True)
+            yield _Difference(field, ours, theirs)
 
 
 def _meaning(ours: Layer, theirs: Layer) -> Iterator[_Difference]:
-    yield _Difference("format", ours.format, theirs.format, ignorable=True)
+    yield _Difference("format", ours.format, theirs.format)
     if not (ours.detail and theirs.detail):
         return
     here, there = ours.detail.traits, theirs.detail.traits
     for name in here | there:
-        yield _Difference(name, here.get(name), there.get(name), ignorable=name != "packing")
+        yield _Difference(name, here.get(name), there.get(name))
     scales = dict(enumerate(theirs.detail.scales, theirs.first_head))
     for head, scale in enumerate(ours.detail.scales, ours.first_head):
-        yield _Difference("scales", scale, scales.get(head, scale), ignorable=True)
+        yield _Difference("scales", scale, scales.get(head, scale))
 
 
 def _shape(local: Geometry, ours: Layer, source: Geometry, theirs: Layer) -> Iterator[_Difference]:

@@ -14,7 +14,6 @@ from kvrail.transfer.queue import most_streams
 from tests.support.faults import (
     CHUNK,
     CONNECT_SECONDS,
-    LEASE_SECONDS,
     READ_SECONDS,
     Leg,
     Target,
@@ -91,10 +90,11 @@ def test_a_partition_in_mid_read_costs_each_side_its_requests_and_nothing_more(n
                 Leg(d, new_prompt(), e) for (_, d), e in zip(directions, endpoints, strict=True)
             ]
             for leg in early:
-                leg.assert_fails("prefill_missing", within=LEASE_SECONDS)
+                assert leg.reply.result().status_code == 200
             for leg in reading:
                 leg.assert_fails("transfer_timeout", within=READ_SECONDS)
             for server in pair:
+                assert server.metric("kvrail_local_prefills_total", reason="prefill_unreachable")
                 assert_nothing_pinned(server)
     # A connection that saw the partition takes a moment to notice that it is over.
     assert eventually(lambda: hand_off(*pair).reply.result().status_code == 200)

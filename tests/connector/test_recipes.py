@@ -99,14 +99,15 @@ def test_what_cannot_fit_is_refused_by_name(start, field):
     assert hand_off(prefill, decode, prompt(50, seed=1)).end == "error"
     (failure,) = decode.status()["ranks"][0]["failures"]
     assert field in failure["message"]
-    assert ("ignore_differences" in failure["remedy"]) == (field == "attention backend")
+    assert (f'add ["{field}"] to ignore_diff' in failure["remedy"]) == (
+        field == "attention backend"
+    )
 
 
-def test_an_operator_can_vouch_for_a_field_and_never_for_a_shape(start, caplog):
-    for field, end in (("attention backend", "length"), ("packing", "error")):
-        shape, theirs, ours = REFUSED[field]
-        pair = start(shape, theirs, ours | {"settings": {"ignore_differences": [field]}})
-        assert hand_off(*pair, prompt(50, seed=1)).end == end
+def test_an_operator_can_vouch_for_a_field(start, caplog):
+    shape, theirs, ours = REFUSED[field := "attention backend"]
+    pair = start(shape, theirs, ours | {"settings": {"ignore_differences": [field]}})
+    assert hand_off(*pair, prompt(50, seed=1)).end == "length"
     assert "by ignore_differences, though attention backend is A_THIRD here" in caplog.text
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from kvrail.handshake.messages import Borrow
-from tests.connector.test_recipes import hand_off
+from tests.connector.test_recipes import REFUSED, hand_off
 from tests.support.servers import PREFILL, prompt
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
@@ -125,6 +125,15 @@ def test_a_decode_engine_that_cannot_lend_fails_no_request(fleet, monkeypatch, p
     assert (result.end, result.computed) == ("length", len(turn) - 96)
     reason = "no_answer" if trouble in ("silent", "gone") else "not_cached"
     assert prefill.status()["counters"] == {f"reuse_misses/{reason}": 1}
+
+
+def test_a_difference_that_only_the_decode_engine_ignores_is_named(fleet, caplog):
+    shape, theirs, ours = REFUSED[field := "attention backend"]
+    settings = {"bidirectional": True, "ignore_differences": [field]}
+    prefill, decode = fleet(theirs, ours | {"settings": settings}, shape=shape)
+    assert prefill.serve(first_turn(prefill, decode), PREFILL).end == "length"
+    assert prefill.status()["counters"] == {"reuse_misses/incompatible_peer": 1}
+    assert f'add ["{field}"] to ignore_differences' in caplog.text
 
 
 def test_what_engines_remember_is_bounded(fleet, monkeypatch):

@@ -46,6 +46,8 @@ def test_all_of_nixls_settings_are_translated_at_once():
         ({"rdma_devices": "mlx5_0"}, "rdma_devices cannot be 'mlx5_0'"),
         ({"port_range": [9, 8]}, r"must be \[first, last\]"),
         ({"lease_seconds": 700}, r"max_lease_seconds \(600\) is below"),
+        ({"ignore_differences": ["attention_backend"]}, "Did you mean 'attention backend'"),
+        ({"ignore_differences": ["config.rope_theta", "packing"]}, "cannot name 'packing'"),
     ],
 )
 def test_a_bad_value_is_named(given, said):

@@ -198,3 +198,23 @@ def test_a_prefill_engine_that_dies_with_the_request_queued_is_not_waited_for():
         claims.due(now)
         claims.hear_nothing(ISSUER)
     assert (claim.reason, claim.error) == ("prefill_unreachable", None)
+
+
+def test_a_frozen_prefill_engine_is_not_said_to_lack_the_request():
+    claims = ClaimTable(100)
+    claim = claims.join(TICKET, "request", name=b"its name")
+    for now in range(31):
+        assert claim.waiting
+        claims.due(now)
+    assert (claim.waiting, claim.reason, claim.error) == (False, "prefill_unreachable", None)
+
+
+def test_a_prefill_aborted_before_its_reader_asked_is_waited_for_only_as_long_as_a_retry(table):
+    table.abandon(table.leases[LEASE], "request", now=0, retry=True)
+    claims = ClaimTable(100)
+    claim = claims.join(TICKET, "request", name=b"its name")
+    for now in range(4):
+        assert claim.waiting
+        claims.due(now)
+        claims.hear(ISSUER, Standings(b"one life", [table.standing(LEASE, now)]), now)
+    assert claim.error.code == "lease_gone"

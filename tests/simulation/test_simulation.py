@@ -190,7 +190,12 @@ MUTANTS = {
         LEAK,
     ),
     "a queued request renews": (ClaimTable.due, "if not self._asks(c)]", "if False]", NEEDLESS),
-    "an earlier lease's end is not ours": (claims._follow, " and claim.seen:", ":", NEEDLESS),
+    "an earlier lease's end is not ours": (
+        claims._follow,
+        " and (claim.seen or aborted):",
+        ":",
+        NEEDLESS,
+    ),
     "a load waits for no preempted prefill": (
         Load._follow,
         "not grant.running",

@@ -324,6 +324,21 @@ def test_a_key_that_only_one_side_has_is_a_difference_unless_it_may_be_unknown(f
     assert Planner([plain], located).plan([BlockList([1])], [BlockList([2])], range(1)).reads
 
 
+@pytest.mark.parametrize("windowed", [False, True])
+def test_a_windows_size_can_be_ignored_only_if_no_layer_has_a_window(windowed):
+    field, groups = "config.sliding_window", (Group(block_size=4, windowed=windowed),)
+    theirs, ours = (
+        msgspec.structs.replace(dense(), groups=groups, model={field: size})
+        for size in ("40", "128")
+    )
+    if windowed:
+        with pytest.raises(IncompatiblePeer, match="is 128 here and 40 there") as refusal:
+            Planner([theirs], ours, [field])
+        assert "ignore_differences" not in refusal.value.remedy
+    else:
+        assert Planner([theirs], ours, [field]).ranks == [0]
+
+
 def test_a_geometry_that_leaves_its_storage_is_refused():
     size = 4 * BLOCKS * 2 * 4 * 8
     dense().check_within(AddressMap([(0, size)], "it"), "it")
