@@ -77,7 +77,7 @@ def run(folder: Path, proxy: Path | None) -> None:
         by_turn = zip(*(each.seconds for each in alike), strict=True)
         medians = [round(1e3 * statistics.median(turn), 1) for turn in by_turn]
         share = statistics.mean(each.reused for each in alike) / (_ANSWER * (_TURNS - 1))
-        show(alike[0].name, {"first_token_ms": medians, "share reused": round(share, 3)})
+        show(alike[0].name, {"first_token_ms": medians, "loaded of generated": round(share, 3)})
 
 
 def _converse(lineup: Lineup, conversations: list[_Conversation], turns: int, answer: int) -> None:
