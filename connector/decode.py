@@ -206,7 +206,7 @@ class DecodeSide:
                 self._counters.add("reused_tokens", amount=leg.count)
             self._leave(leg)
             return
-        with self._claims.changing() as table:
+        with self._claims.changing(urgent=False) as table:
             started = table.start_load(claim, request_id)
         if not (started or leg.in_step):
             self._unstarted.append(leg)
@@ -351,7 +351,7 @@ class DecodeSide:
             self._prefill_here(leg, "nothing_handed_over")
 
     def _join(self, leg: Leg, ticket: Ticket, name: bytes | None = None) -> bool:
-        with self._claims.changing() as table:
+        with self._claims.changing(urgent=bool(name)) as table:
             leg.claim = claim = table.join(ticket, leg.request.request_id, name)
             if claim and leg.media_end:
                 claim.essential = True
@@ -426,7 +426,7 @@ class DecodeSide:
         self._choose(leg, in_step=False)
         claim, leg.claim = leg.claim, None
         if claim:
-            with self._claims.changing() as table:
+            with self._claims.changing(urgent=False) as table:
                 table.leave(claim, leg.request.request_id)
 
     def _miss(self, leg: Leg, reason: str) -> None:

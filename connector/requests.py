@@ -3,10 +3,10 @@
 import hashlib
 import re
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..core import wire
@@ -95,7 +95,8 @@ def digest(request: "Request", *, media: bool = True) -> bytes:
     ]
     summary = hashlib.sha256(wire.pack(about))
     if request.prompt_token_ids is not None:
-        summary.update(np.ascontiguousarray(request.prompt_token_ids, "<i4").data)
+        # Twice as fast as numpy, and the first token waits for it. vLLM refuses negative ids.
+        summary.update(array("I", request.prompt_token_ids))
     if embeds is not None:
         summary.update(embeds.cpu().contiguous().view(torch.uint8).numpy().data)
     return summary.digest()

@@ -1,6 +1,7 @@
 """The thread that renews and releases a decode engine's claims, whatever its scheduler is doing."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,9 @@ from .client import ControlClient, WakeUp
 from .messages import Borrow, Message, Renew, Standings, Watch
 from .secret import Secret
 
+# What can wait does so for this long, as sending it would take the GIL from a first token's step.
+UNHURRIED_SECONDS = 0.01
+
 _LONGEST_WAIT_SECONDS = 60.0
 _LAST_WORDS_MS = 200
 _ANSWERED = Watch | Renew | Borrow
@@ -29,18 +33,21 @@ class ClaimKeeper:
         """Is called when an issuer has had something to say."""
         self._lock = threading.Lock()
         self._wake_up = WakeUp()
-        self._closing = False
+        self._closing, self._due_at = False, math.inf
         self._clients: dict[Address, ControlClient] = {}
         self._throttle = Throttle()
         self._thread = threading.Thread(target=self._run, name="kvrail-claims", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def changing(self) -> Iterator[ClaimTable]:
+    def changing(self, *, urgent: bool = True) -> Iterator[ClaimTable]:
         """The table. What that leaves to be said is sent afterwards."""
         with self._lock:
             yield self._table
-        self._wake_up.send()
+            due_at = time.monotonic() + (0 if urgent else UNHURRIED_SECONDS)
+            sooner, self._due_at = due_at < self._due_at, min(due_at, self._due_at)
+        if sooner:
+            self._wake_up.send()
 
     def status(self) -> list[dict[str, Any]]:
         with self._lock:
@@ -63,14 +70,16 @@ class ClaimKeeper:
     def _run(self) -> None:
         closing = False
         while not closing:
-            with self._lock:
-                wait = min(self._table.next_due() - time.monotonic(), _LONGEST_WAIT_SECONDS)
+            wait = min(self._due_at - time.monotonic(), _LONGEST_WAIT_SECONDS)
             with_news = self._wake_up.wait(self._clients.values(), wait)
             closing = self._closing
             for client in with_news:
                 self._listen_to(client.address)
             with self._lock:
+                if not closing and time.monotonic() < self._due_at:
+                    continue
                 due = self._table.due(time.monotonic())
+                self._due_at = self._table.next_due()
             for address, message in due:
                 self._tell(address, message)
         for client in self._clients.values():
@@ -96,6 +105,7 @@ class ClaimKeeper:
                     self._table.hear(address, news, time.monotonic())
                 else:
                     self._table.ask_again(address)
+                self._due_at = min(self._due_at, self._table.next_due())
             if isinstance(news, Standings):
                 self.wake()
         if isinstance(fault, PeerUnreachable):

@@ -13,6 +13,7 @@ from kvrail.core.errors import KVRailError
 from kvrail.handshake.board import TABLE_BYTES, Board
 from kvrail.handshake.claims import ClaimTable
 from kvrail.handshake.issuer import Issuer
+from kvrail.handshake.keeper import UNHURRIED_SECONDS
 from kvrail.handshake.messages import Endpoint, Progress
 from kvrail.handshake.server import Caller
 from tests.simulation.rank import Rank
@@ -266,9 +267,9 @@ class Engine(Scheduler):
     # The thread that keeps its claims.
 
     @contextmanager
-    def _changing_claims(self):
+    def _changing_claims(self, *, urgent=True):
         yield self._claims
-        self._keeper.set(0)
+        self._keeper.set(0 if urgent else UNHURRIED_SECONDS)
 
     def _hear_latest(self):
         for address, standings in self._latest.items():
