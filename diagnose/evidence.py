@@ -213,7 +213,8 @@ class Evidence:
             if len(pairs) >= _MANY_PAIRS and len(nics := {pair[side] for pair in pairs}) == 1:
                 self._note("one_nic", f"every failure is of {whose} {nics.pop()}")
                 return
-        if pairs and all(ours != theirs for ours, theirs in pairs):
+        # One pair says little: most pairs of NICs are on different rails.
+        if len(pairs) > 1 and all(ours != theirs for ours, theirs in pairs):
             self._note("rail_unreachable", "they are on different rails")
 
     def _feed_gids(self, text: str) -> None:

@@ -148,7 +148,7 @@ HINTS = tuple(
         ("bind", r"^(?=.*in use).*[: ](?:56[0-3]\d|8998)\b", _first(SIDE_PORT)),
         ("bind", r"attempting to bind on address.{0,80}in use", _first(OWN_PORT)),
         ("resolve", r"loopback address as fallback", _only(_FELL_BACK)),
-        ("metadata", r"duplicate rpc_meta", _only(_NAME_TAKEN)),
+        ("metadata", r"duplicate rpc_meta", _first(_NAME_TAKEN)),
         ("metadata", r"invalid rpc arg", _only(SKEW)),
         ("metadata", r"rpc_fail|rpc call failed", _first(_SERVICE, SKEW)),
         (

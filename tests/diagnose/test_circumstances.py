@@ -102,6 +102,7 @@ def test_a_session_that_sglang_gave_up_is_explained_by_its_first_failure():
     ("pairs", "ending"),
     [
         ("01 12", "they are on different rails"),
+        ("01", "or the peer stopped"),
         ("01 11", "or the peer stopped"),
         ("01 02 03", "every failure is of this side's nic0"),
         ("03 13 33", "every failure is of the peer's nic3"),

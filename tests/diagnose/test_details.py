@@ -380,15 +380,6 @@ def test_an_errno_that_drivers_give_for_anything_earns_only_the_operations_code(
         ),
         (
             [
-                glog(
-                    "E",
-                    "local_nic: mlx5_1, peer_nic: a8:1@mlx5_2): transport retry counter exceeded",
-                )
-            ],
-            "different rails",
-        ),
-        (
-            [
                 nccl("Bootstrap : Using docker0:172.20.0.1<0>", "INFO"),
                 nccl("Connection closed by remote peer"),
             ],
