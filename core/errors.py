@@ -124,7 +124,10 @@ class PeerUnreachable(PeerError, code="peer_unreachable"):
 
 
 class PeerRestarted(PeerError, code="peer_restarted"):
-    remedy = "Send the request again: what the peer held before it restarted is gone."
+    remedy = (
+        "Send the request again: what the peer held before it restarted is gone. With a "
+        "TransferEngine, call connect again first."
+    )
 
 
 class SecretMismatch(PeerError, code="secret_mismatch"):

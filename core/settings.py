@@ -42,7 +42,7 @@ _IGNORABLE = (
     *("weights", "revision", "draft weights", "draft revision"),
 )
 
-_HEXADECIMAL = re.compile("0x[0-9a-fA-F]{1,8}")
+_HEXADECIMAL = re.compile("0[xX][0-9a-fA-F]{1,8}")
 
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 _Host = Annotated[str, Meta(min_length=1, max_length=253)]

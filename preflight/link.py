@@ -89,6 +89,9 @@ def listen(
     ready: Callable[[], None],
 ) -> int:
     """Serve until interrupted, or for one test. Returns how many regions leaked."""
+    for port in named_ports(read_ports(), settings.rdma_devices):
+        if fault := port_fault(port, settings.rdma_gid_index):
+            raise fault
     if cache.virtual is None:
         offers_ipc = settings.transport in ("auto", "cuda_ipc")
         cache = cache._replace(virtual=settings.extensible_cache or not offers_ipc)

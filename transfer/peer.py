@@ -20,7 +20,7 @@ from ..core.errors import (
 )
 from ..core.log import logger, printable
 from ..core.settings import FASTEST_FIRST
-from ..handshake.client import ControlClient
+from ..handshake.client import ControlClient, HungUp
 from ..handshake.messages import AskRanks, Endpoint, Ranks, SharedPlace
 from ..handshake.shared_memory import open_shared
 from .copier import as_zero_fill
@@ -85,7 +85,7 @@ class Peer:
     def close_old_links(self) -> None:
         for rank in self.ranks.values():
             while len(rank.links) > 1:
-                self._close_when_idle(rank.links[0])
+                self._close_when_idle(rank, rank.links[0])
                 del rank.links[0]
 
     def read(self, spec: LoadSpec, step: Submit, done: Callable[["PeerRead"], None]) -> "PeerRead":
@@ -131,7 +131,7 @@ class Peer:
         """Lets its reads finish first. Its board goes with the last load that has a notice."""
         for rank in self.ranks.values():
             for link in rank.links:
-                self._close_when_idle(link)
+                self._close_when_idle(rank, link)
         for client in self._clients:
             client.close()
 
@@ -181,8 +181,11 @@ class Peer:
             text = f"kvrail asks {self.issuer.address} for each grant, and not its lease board"
             logger.warning("%s", printable(f"{text}: {error.message}"))
 
-    def _close_when_idle(self, link: Link) -> None:
+    def _close_when_idle(self, rank: Rank, link: Link) -> None:
         while link.reads and not self._aborted:
+            # A NIC would go on trying for seconds, and then blame the fabric.
+            if link.needs_session and isinstance(rank.client.fault(), HungUp | PeerRestarted):
+                link.abort()
             time.sleep(_DRAIN_POLL_SECONDS)
         link.close()
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kvrail.core import faults
 from kvrail.rdma import fabric, registration, registry
 from kvrail.rdma.selection import Selection
+from kvrail.transfer import queue
 
 
 def miss_the_gpu(*nics):
@@ -61,3 +62,7 @@ def enter_pod(name):
     descriptor = os.open(f"/run/netns/{name}", os.O_RDONLY)
     assert ctypes.CDLL(None).setns(descriptor, 0) == 0
     os.close(descriptor)
+
+
+def have_a_gpus_buffers():
+    queue._FEWEST_BUFFERS = 16

@@ -107,6 +107,17 @@ class Side(logging.Handler):
     def connect(self, address):
         self.peer = self.engine.connect(address)
 
+    def connect_others(self, *addresses):
+        self._others = [self.engine.connect(address) for address in addresses]
+
+    def begin_reads_of_others(self):
+        """Leaves a read of the whole cache under way with each."""
+        loader, blocks = self.engine._agent.loader, range(self._blocks)
+        for peer in self._others:
+            ThreadPoolExecutor().submit(self.engine.read, peer, blocks, blocks)
+            while not loader.peer(peer._endpoint).ranks[0].link.reads:
+                time.sleep(0.01)
+
     def reconnect(self, address):
         self.peer.close()
         self.connect(address)

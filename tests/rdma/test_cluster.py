@@ -8,6 +8,7 @@ import pytest
 from kvrail.core.errors import KVRailError, PeerRestarted
 from tests.rdma import mishaps
 from tests.rdma.sides import BLOCK_BYTES, Side
+from tests.rdma.test_faults import set_links
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
@@ -58,17 +59,18 @@ def test_a_side_without_gpudirect_stages(connected, side, staging):
     assert {region["tensor"] for region in staged.status()["regions"]} == {"the staging buffers"}
 
 
-def test_a_lender_that_stages_and_is_killed_is_noticed(connected):
+def test_a_lender_that_stages_and_is_cut_off_is_noticed(nodes, connected):
     """Its NIC has taken the requests, so only the reader's knock can go unanswered."""
     server, reader = connected(server=STAGED, **SMALL)
     reader.begin_read()
     server.freeze()
     reader.release_read()
     assert eventually(lambda: reader.call(has_reads))
+    set_links(nodes[0], "down", nodes[0].rails)
+    assert eventually(lambda: "IBV_WC_RETRY_EXC_ERR" in reader.logged("WARNING"), 60)
     server.kill()
     with pytest.raises(KVRailError):
         reader.finish_read()
-    assert "IBV_WC_RETRY_EXC_ERR" in reader.logged("WARNING")
     assert reader.stays_untouched(0.3)
 
 
@@ -184,3 +186,23 @@ def look_often():
     from kvrail.transfer.transports import rdma_link
 
     watch._LOOK_SECONDS = rdma_link._SURVEY_SECONDS = rank._FIRST_BACK_OFF_SECONDS = 0.5
+
+
+@LONG
+def test_two_frozen_lenders_leave_a_buffer_for_a_third(nodes):
+    first, second, healthy = (nodes[0].start(Side, nodes[0].host, 1, **STAGED) for _ in range(3))
+    reader = nodes[1].start(Side, nodes[1].host, 2, prepare=mishaps.have_a_gpus_buffers, **STAGED)
+    reader.connect(healthy.address())
+    reader.connect_others(first.address(), second.address())
+    first.freeze()
+    second.freeze()
+    reader.begin_reads_of_others()
+    assert reader.read(8).transport == "rdma"
+    assert reader.status()["counters"]["bytes/rdma"] == 8 * BLOCK_BYTES
+    assert not reader.logged("WARNING")
+
+
+@LONG
+def test_a_reader_that_never_stages_says_why_it_takes_tcp(connected):
+    _, reader = connected(STAGED, {"rdma_staging": "never"}, transport="auto", **SMALL)
+    assert "[kvrail:invalid_setting] the peer stages" in reader.logged("WARNING")

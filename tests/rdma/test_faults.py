@@ -93,12 +93,13 @@ def test_a_killed_peer_fails_the_read_and_its_successor_is_not_mistaken_for_it(n
     assert reader.read(64, peer_seed=3).transport == "rdma"
 
 
-def test_a_read_that_races_with_new_memory_never_gets_the_old(connected):
-    server, reader = connected()
+def test_a_read_that_races_with_new_memory_never_gets_the_old_nor_blames_the_fabric(connected):
+    server, reader = connected(rdma_retry_seconds=30)
     reader.begin_read()
     server.register()
     with pytest.raises(PeerRestarted):
         reader.finish_read()
+    assert "rail_unreachable" not in reader.logged("WARNING")
 
 
 def test_rdma_comes_back_where_nothing_else_is_offered(nodes, connected):

@@ -93,6 +93,18 @@ def test_the_listeners_fault_is_named_when_tcp_stands_in(nodes):
     assert "ulimit" in report["faults"][0]["remedy"]
 
 
+@on_nodes
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_listener_refuses_a_named_port_that_is_down(nodes):
+    rail = nodes[0].rails[-1]
+    nodes[0].shell(f"ip link set {rail.interface} down")
+    settings = json.dumps({"rdma_devices": [each.device for each in nodes[0].rails]})
+    done = nodes[0].kvrail("link", "--listen", f"{nodes[0].host}:7470", "--settings", settings)
+    assert done.returncode
+    assert f"[kvrail:port_down] {rail.port}" in done.stdout + done.stderr
+
+
 @pytest.fixture
 def address():
     """The next port is free too."""

@@ -77,8 +77,9 @@ Window staged_window(const QueuePair *pair, const Ends *ends, int slices) {
 }
 
 bool hold_for_nic(Ends *ends, Buffer **buffer, bool waits_for_peer) {
-    if (++ends->buffers_in_flight <= most_buffers(ends))
-        *buffer = waits_for_peer ? staging_take_to_wait(ends->staging)
+    int held = ++ends->buffers_in_flight;
+    if (held <= most_buffers(ends))
+        *buffer = waits_for_peer ? staging_take_to_wait(ends->staging, held == 1)
                                  : staging_take(ends->staging, NULL);
     ends->buffers_in_flight -= !*buffer;
     return *buffer;

@@ -131,8 +131,8 @@ Buffer *staging_take(Staging *staging, Receipt *receipt) {
     return best;
 }
 
-Buffer *staging_take_to_wait(Staging *staging) {
-    int most = MAX(staging->count - MAX(staging->count / 4, 1), 1);
+Buffer *staging_take_to_wait(Staging *staging, bool first) {
+    int most = MAX(staging->count - (first ? 1 : MAX(staging->count / 4, 1)), 1);
     Buffer *buffer = ++staging->waiting <= most ? staging_take(staging, NULL) : NULL;
     if (buffer)
         buffer->waits = true;

@@ -30,8 +30,9 @@ Span staging_memory(const Staging *staging);
 /* NULL if none is free. Clears `receipt` unless this is that buffer, with its gathered slots. */
 Buffer *staging_take(Staging *staging, Receipt *receipt);
 /* For bytes that come when a peer pleases. A quarter of the buffers are never lent so: two engines
- * that read from each other would otherwise have none left to answer with. */
-Buffer *staging_take_to_wait(Staging *staging);
+ * that read from each other would otherwise have none left to answer with. But a link's `first`
+ * may be any except the last, so that a few frozen peers do not stop the others. */
+Buffer *staging_take_to_wait(Staging *staging, bool first);
 /* Waits for its copies, and fails if one did. With a `receipt`, others take it last. */
 bool staging_give_back(Staging *staging, Buffer *buffer, Receipt *receipt, Fault *fault);
 

@@ -94,6 +94,8 @@ class Link:
     """
 
     name: ClassVar[TransportName]
+    needs_session: ClassVar[bool] = False
+    """Its reads cannot finish once the peer has ended the control connection."""
 
     def __init__(
         self,

@@ -14,9 +14,9 @@ from ...core import faults, wire
 from ...core.errors import (
     BadMessage,
     ChecksumMismatch,
+    InvalidSetting,
     KVRailError,
     RegistrationError,
-    TransportUnavailable,
 )
 from ...core.log import Throttle, logger, printable
 from ...core.memory import AddressMap, Pieces
@@ -119,7 +119,7 @@ class RdmaTransport(Transport):
         theirs, may_stage = peer.metadata, self.context.settings.rdma_staging != "never"
         reason = theirs.reason.as_error(remote.address) if theirs.reason else self._reason
         if theirs.staging == "always" and not may_stage:
-            raise TransportUnavailable(
+            raise InvalidSetting(
                 'the peer stages its RDMA, and rdma_staging is "never" here',
                 remedy='Set rdma_staging to "auto" here.',
                 peer=remote.address,

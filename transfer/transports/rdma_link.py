@@ -70,7 +70,7 @@ class Reading:
 
 
 class RdmaLink(Link):
-    name = "rdma"
+    name, needs_session = "rdma", True
 
     def __init__(
         self, reading: Reading, rails: Rails, source: AddressMap, destination: AddressMap
