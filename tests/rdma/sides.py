@@ -35,6 +35,10 @@ def seeded_cache(seed, blocks):
     return torch.from_numpy(words.view(np.int16)).view(shape).clone()
 
 
+def set_links(node, state, rails):
+    node.shell("; ".join(f"ip link set {rail.interface} {state}" for rail in rails))
+
+
 def use_pyverbs(directory):
     for name in [name for name in sys.modules if name.partition(".")[0] == "pyverbs"]:
         del sys.modules[name]

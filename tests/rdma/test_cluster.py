@@ -7,8 +7,7 @@ import pytest
 
 from kvrail.core.errors import KVRailError, PeerRestarted
 from tests.rdma import mishaps
-from tests.rdma.sides import BLOCK_BYTES, Side
-from tests.rdma.test_faults import set_links
+from tests.rdma.sides import BLOCK_BYTES, Side, set_links
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
@@ -20,10 +19,6 @@ STAGED = {"rdma_staging": "always"}
 
 def stagings(reader):
     return {rail["staging"] for rail in reader.rails()}
-
-
-def set_links(node, state, rails):
-    node.shell("; ".join(f"ip link set {rail.interface} {state}" for rail in rails))
 
 
 def test_a_rail_that_misses_carries_nothing(nodes, connected):

@@ -7,14 +7,10 @@ import pytest
 
 from kvrail.core.errors import KVRailError, PeerRestarted
 from kvrail.core.faults import PortDown, RailUnreachable
-from tests.rdma.sides import Side
+from tests.rdma.sides import Side, set_links
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1200)]
-
-
-def set_links(node, state, rails):
-    node.shell("; ".join(f"ip link set {rail.interface} {state}" for rail in rails))
 
 
 @pytest.mark.parametrize(("end", "code"), [(0, "rail_unreachable"), (1, "port_down")])
