@@ -12,6 +12,7 @@ from kvrail.core import faults
 from kvrail.core.errors import PeerRestarted, TransportUnavailable
 from kvrail.rdma import fabric
 from kvrail.transfer.engine import TransferEngine
+from kvrail.transfer.transports import nixl_agent
 from tests.support.servers import free_port
 
 # vLLM's environment is the one that has NIXL.
@@ -90,3 +91,23 @@ def test_the_link_test_ends_with_its_own_status(monkeypatch):
         finally:
             listener.kill()
     assert json.loads(done.stdout)["transport"] == "nixl"
+
+
+@pytest.mark.parametrize(("back_end", "kept"), [("LIBFABRIC", 0), ("UCX", 2)])
+def test_a_few_idle_peers_are_kept_only_for_a_back_end_that_greets_once(
+    monkeypatch, back_end, kept
+):
+    """UCX stands in for libfabric, which needs a GPU's driver."""
+    monkeypatch.setattr(nixl_agent, "_GREETS_ONCE", back_end)
+    monkeypatch.setattr(nixl_agent, "_IDLE_PEERS_KEPT", 2)
+    with engine(transport="nixl") as reader:
+        reader.register({"layer": (ours := cache(0))})
+        for seed in (1, 2, 3):
+            with engine(transport="nixl") as lender:
+                lender.register({"layer": cache(seed)})
+                peer = reader.connect(lender.address)
+                peer.close()
+                reader.read(peer, [1], [2])
+                peer.close()
+            assert torch.equal(ours[2], cache(seed)[1])
+        assert len(reader._agent.transports["nixl"]._agents["reader"]._peers) == kept

@@ -29,6 +29,10 @@ DRAIN_SECONDS = 2.0
 """How long transfers get to finish by themselves, before their agent is ended under them."""
 POLL_SECONDS = 0.0001
 
+# This back end greets an agent only once, so a peer that was removed can never be met again.
+_GREETS_ONCE = "LIBFABRIC"
+_IDLE_PEERS_KEPT = 128
+
 _REMEDY = "NIXL's own log has more. Check nixl_backends, and the UCX_ or FI_ variables."
 
 
@@ -40,6 +44,7 @@ class NixlAgent:
         self._regions: dict[Storage, Any] = {}
         self._transfers: dict[int, Any] = {}
         self._peers: Counter[str] = Counter()
+        self._idle_kept = _IDLE_PEERS_KEPT if _GREETS_ONCE in backends else 0
         self._count = 0
         self.ended = self._gone = False
         nixl = _load()
@@ -84,10 +89,11 @@ class NixlAgent:
 
     def part(self, peer: str) -> None:
         def remove() -> None:
-            self._peers[peer] -= 1
-            if not self._peers[peer]:
-                del self._peers[peer]
-                self._nixl.remove_remote_agent(peer)
+            self._peers[peer] = self._peers.pop(peer) - 1
+            idle = [name for name, links in self._peers.items() if not links]
+            if len(idle) > self._idle_kept:
+                del self._peers[idle[0]]
+                self._nixl.remove_remote_agent(idle[0])
 
         with suppress(KVRailError):  # NIXL forgets a peer that has gone.
             self._call("leaving the peer", remove)
