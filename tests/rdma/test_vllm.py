@@ -93,4 +93,4 @@ def test_a_request_is_handed_off_over_rdma(request, models):  # noqa: F811
     moved = decode.metric("kvrail_bytes_total", "transport")
     assert moved.keys() == {"rdma"}
     assert moved["rdma"] >= (len(PROMPT) - 1) * TOKEN_BYTES
-    assert prefill.kernel_objects()["qp"] == decode.kernel_objects()["qp"] == 2
+    assert prefill.kernel_objects()["qp"] == decode.kernel_objects()["qp"] == 2 * 4
