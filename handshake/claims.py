@@ -119,7 +119,7 @@ class ClaimTable:
         """The request is not reading, and will start again once the prefill is whole."""
         claim.loading.discard(request_id)
         if not (claim.reason or claim.error):
-            claim.renew_at, claim.checked_at = -math.inf, math.inf
+            claim.renew_at, claim.checked_at, claim.silent = -math.inf, math.inf, 0
             claim.seen = claim.until_sealed = True
             claim.waiting = True
 
@@ -163,8 +163,8 @@ class ClaimTable:
         for claim in self._watching(issuer):
             if claim.waiting and claim.wish:
                 claim.reason, claim.waiting = "no_answer", False
-            elif claim.waiting and _is_late(claim):
-                claim.reason, claim.waiting = "prefill_unreachable", False
+            elif claim.waiting and (_is_late(claim) or not claim.name):
+                _stop_listening(claim)
 
     def ask_again(self, issuer: Address) -> None:
         for claim in self._watching(issuer):
@@ -246,8 +246,10 @@ class ClaimTable:
         claim.unheard += seconds
         claim.silent += seconds
         overdue = claim.unheard >= claim.ticket.lease_seconds
-        if overdue and claim.silent >= grace_seconds(claim.ticket.lease_seconds):
-            claim.reason, claim.waiting = "prefill_unreachable", False
+        if claim.silent >= grace_seconds(claim.ticket.lease_seconds) and (
+            overdue or not claim.name
+        ):
+            _stop_listening(claim)
         elif overdue:
             what = f"had no word of this request for {claim.ticket.lease_seconds:g} s"
             _give_up(claim, PrefillMissing(f"the prefill engine {what}"))
@@ -274,6 +276,11 @@ def _follow(claim: Claim, standing: Standing, issuer: Endpoint) -> None:
             tokens, origin = standing.tokens, standing.origin
             claim.ticket = replace(claim.ticket, issuer=issuer, tokens=tokens, origin=origin)
             claim.sealed, claim.waiting = standing.sealed, False
+
+
+def _stop_listening(claim: Claim) -> None:
+    """A ticket that was given goes to its load, which fails as if it had never been put off."""
+    claim.reason, claim.waiting = "prefill_unreachable" if claim.name else None, False
 
 
 def _is_late(claim: Claim) -> bool:

@@ -180,3 +180,17 @@ def test_a_round_of_training_costs_a_request_that_waits_only_its_prefill(pair, m
         hand_off(prefill, decode).assert_loads()
     Leg(decode, tokens, params).assert_prefills_locally()
     assert_nothing_pinned(prefill)
+
+
+@only_first
+def test_a_dead_peer_fails_a_request_that_was_to_load_within_a_step(pair):
+    prefill, decode = pair
+    tokens = new_prompt()
+    params = prefill.prefill(tokens)
+    prefill.kill()
+    try:
+        assert eventually(lambda: not any(counted(decode, "mappings")))
+        with rising(decode, "put_off_loads"):
+            Leg(decode, tokens, params).assert_fails("peer_unreachable")
+    finally:
+        prefill.start().wait()

@@ -209,6 +209,20 @@ def test_a_frozen_prefill_engine_is_not_said_to_lack_the_request():
     assert (claim.waiting, claim.reason, claim.error) == (False, "prefill_unreachable", None)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_load_that_was_put_off_finds_out_by_itself_that_its_peer_is_gone(frozen):
+    claims = ClaimTable(100)
+    claim = claims.join(TICKET, "request")
+    for start in (0, 10):
+        claims.put_off(claim, "request")
+        for now in range(start, start + (4 if frozen else 1)):
+            assert claim.waiting
+            claims.due(now)
+        if not frozen:
+            claims.hear_nothing(ISSUER)
+        assert (claim.waiting, claim.reason, claim.error) == (False, None, None)
+
+
 def test_a_prefill_aborted_before_its_reader_asked_is_waited_for_only_as_long_as_a_retry(table):
     table.abandon(table.leases[LEASE], "request", now=0, retry=True)
     claims = ClaimTable(100)
