@@ -38,7 +38,7 @@ class Case(NamedTuple):
         return f"{who}, {self.at_once} x {self.tokens} tokens"
 
 
-_ROUNDS = 15 if ON_CPU else 40
+_ROUNDS = 15 if ON_CPU else 24
 CASES = (
     Case(SHORT, 2 * _ROUNDS),
     Case(MEDIUM, _ROUNDS),

@@ -14,7 +14,7 @@ from .lineup import ON_CPU, Lineup, Pair, new_prompt, show, threads
 from .servers import Process, Proxy, hosts_and_ports, running
 
 _TURNS, _MESSAGE = 8, 24
-_ANSWER = 104 if ON_CPU else 1536
+_ANSWER = 104 if ON_CPU else 1024
 _ROUNDS = 3
 
 

@@ -108,7 +108,7 @@ def staged_gigabytes_a_second(device, staging, piece, checked=False):
     if kernel:
         torch.cuda.synchronize()
     threads = min(8, len(os.sched_getaffinity(0)))
-    with stand_in.link([0], 32768, remote, local, kernel, staging, 16, threads) as read:
+    with stand_in.link([0], 32768, remote, local, kernel, staging, 16, threads, device) as read:
         stand_in.device.totals.moves_replies = checked
         seconds = statistics.median(timeit.repeat(partial(read, copies), number=1, repeat=_ROUNDS))
     assert not checked or torch.equal(ours, theirs[torch.from_numpy(order)])

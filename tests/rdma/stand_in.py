@@ -110,6 +110,7 @@ def link(
     staging="none",
     buffers=4,
     threads=2,
+    scratch_on="cpu",
     **settings,
 ):
     """Yields `read(copies, seconds)`, which has the `link` and its `queue`.
@@ -126,7 +127,7 @@ def link(
             stack.enter_context(closing(CompletionQueue(kernel, threads, buffers)))
             for _ in range(2)
         )
-        like = own_storage(0, torch.zeros(1), "a cache")
+        like = own_storage(0, torch.zeros(1, device=scratch_on), "a cache")
         scratch = stack.enter_context(closing(Scratch(queue, like)))
         ports = [_port(number, depth, queue) for number in range(len(gbps))]
         remote_ports = {f"{NICS[n]}:1": _port(n, depth, lender) for n in range(len(gbps))}

@@ -143,7 +143,10 @@ def assert_same_kv(prefill_folder, decode_folder, tokens):
             assert torch.equal(*values), name
         else:
             expected, got = (_distinct_heads([kv for _, kv in s[name]]) for s in (theirs, ours))
-            expected = expected[:, our_start - their_start : tokens - their_start]
-            got = got[:, : tokens - our_start]
+            # Larger blocks may begin before the other side's window.
+            start = max(our_start, their_start)
+            assert not got[:, : start - our_start].any(), name
+            expected = expected[:, start - their_start : tokens - their_start]
+            got = got[:, start - our_start : tokens - our_start]
         assert got.any(), name
         assert torch.equal(expected, got), name
