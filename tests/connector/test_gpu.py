@@ -213,14 +213,11 @@ def test_a_round_of_training(engine, source, target, models, tmp_path):
 
 
 @pytest.mark.parametrize(("source", "target"), [("delta", "delta twin")])
-def test_a_hybrid_models_later_turn_loads_only_what_is_new(engine, source, target):
-    (prefill, decode), conversation = (engine(source), engine(target)), prompt(2000, seed="turns")
-    for length in (1800, 2000):
-        before, tokens = loaded(decode), conversation[:length]
-        answer = decode.tokens(tokens, prefill.prefill(tokens), max_tokens=1)
-        count = eventually(lambda before=before: loaded(decode) - before)
-    assert count < 1000
-    assert answer == decode.alone(tokens, max_tokens=1)
+def test_a_hybrid_models_later_turn_loads_only_what_is_new(engine, source, target, tmp_path):
+    pair, tokens = (engine(source), engine(target)), prompt(2000, seed="turns")
+    check_hand_off(*pair, tokens[:1800], tmp_path, same_tokens=False)
+    (answer,) = check_hand_off(*pair, tokens, tmp_path, same_tokens=False, cached=range(1000, 1800))
+    assert [answer[:1]] == pair[1].alone(tokens, max_tokens=1)
 
 
 @pytest.mark.parametrize(("source", "target"), [("plain", "offloading")])

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from kvrail.core.memory import STORAGE_BITS, AddressMap, CopyList, Pieces
-from kvrail.transfer.copier import loaded_kernel
 from kvrail.transfer.engine import TransferEngine
 from kvrail.transfer.transports.base import Read
 from tests.rdma import stand_in
@@ -94,21 +93,26 @@ def host():
     print(f"Load average: {os.getloadavg()[0]:.1f}")
 
 
-def staged_gigabytes_a_second(device, staging, piece, checked=False):
+def staged_gigabytes_a_second(device, way, piece, checked=False):
     """The NICs take no time. Unless the bytes are `checked`, they move none either."""
-    device, size = torch.empty(0, device=device).device, 256 * MIB
-    theirs, ours = torch.randint(256, (2, size // piece, piece), dtype=torch.uint8, device=device)
-    kernel = loaded_kernel(device) if ours.is_cuda else None
+    size, devices = 256 * MIB, ("cpu" if way == "gather" else device, device)
+    ours, theirs = (
+        torch.randint(256, (size // piece, piece), dtype=torch.uint8, device=each)
+        for each in devices
+    )
     order = np.random.default_rng(0).permutation(len(ours))
-    copies = CopyList.of(Pieces(order * piece, np.sort(order) * piece, np.full(len(order), piece)))
+    # To time a gather alone, the reader drops every piece in one place, which the CPU has cached.
+    places = np.sort(order) * piece * (way != "gather")
+    copies = CopyList.of(Pieces(order * piece, places, np.full(len(order), piece)))
     remote, local = (
         (AddressMap([(each.data_ptr(), size)], "a cache"), stand_in.pool([0, size])[1])
         for each in (theirs, ours)
     )
-    if kernel:
+    if theirs.is_cuda:
         torch.cuda.synchronize()
-    threads = min(8, len(os.sched_getaffinity(0)))
-    with stand_in.link([0], 32768, remote, local, kernel, staging, 16, threads, device) as read:
+    staging, threads = "reader" if way == "scatter" else "both", len(os.sched_getaffinity(0))
+    options = {"staging": staging, "buffers": 16, "threads": min(8, threads), "devices": devices}
+    with stand_in.link([0], 32768, remote, local, **options) as read:
         stand_in.device.totals.moves_replies = checked
         seconds = statistics.median(timeit.repeat(partial(read, copies), number=1, repeat=_ROUNDS))
     assert not checked or torch.equal(ours, theirs[torch.from_numpy(order)])
@@ -116,18 +120,18 @@ def staged_gigabytes_a_second(device, staging, piece, checked=False):
 
 
 def staging(device="cpu"):
-    on_gpu = device != "cpu"
-    host = torch.ones(256 * MIB, dtype=torch.uint8, pin_memory=on_gpu)
-    cache = host.to(device, copy=True)
-    plain = timeit.repeat(lambda: cache.copy_(host)[0].item(), number=1, repeat=_ROUNDS)
-    print(f"A plain copy from the host: {host.nbytes / statistics.median(plain) / 1e9:.1f} GB/s")
-    print("Piece     scatter, GB/s  gather and scatter at once, GB/s")
+    host = torch.ones(256 * MIB, dtype=torch.uint8, pin_memory=device != "cpu")
+    cache, ways = host.to(device, copy=True), ("scatter", "gather", "both")
+    for name, target, source in (("from", cache, host), ("to", host, cache)):
+        plain = timeit.repeat(partial(target.copy_, source), number=1, repeat=_ROUNDS)
+        print(
+            f"A plain copy {name} the host: {host.nbytes / statistics.median(plain) / 1e9:.1f} GB/s"
+        )
+    print("Piece    ", *(f"{way + ', GB/s':>13}" for way in ways))
     with stand_in.process() as call:
         for piece in (4 * KIB, 16 * KIB, 256 * KIB, 8 * MIB):
-            rates = [
-                call(staged_gigabytes_a_second, device, way, piece) for way in ("reader", "both")
-            ]
-            print(f"{piece:>7} B {rates[0]:13.1f} {rates[1]:13.1f}", flush=True)
+            rates = [call(staged_gigabytes_a_second, device, way, piece) for way in ways]
+            print(f"{piece:>7} B", *(f"{rate:13.1f}" for rate in rates), flush=True)
 
 
 class Timed:

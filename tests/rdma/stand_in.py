@@ -32,6 +32,7 @@ from kvrail.rdma.placement import Placement
 from kvrail.rdma.rail import Survey, Target
 from kvrail.rdma.rails import Rails
 from kvrail.rdma.responder import Loan, Responder
+from kvrail.transfer.copier import loaded_kernel
 from kvrail.transfer.queue import CompletionQueue
 from kvrail.transfer.scratch import Scratch
 from kvrail.transfer.transports import rdma_link
@@ -110,12 +111,13 @@ def link(
     staging="none",
     buffers=4,
     threads=2,
-    scratch_on="cpu",
+    devices=("cpu", "cpu"),
     **settings,
 ):
     """Yields `read(copies, seconds)`, which has the `link` and its `queue`.
 
     There is a rail for each of `gbps`, where 0 takes no time. All say that they have the same rate.
+    `devices` are the reader's and the peer's, and `kernel` is a fake GPU's, for both.
     The peer has NICs of the same names, which are not counted among `device.nics.queue_pairs`.
     """
     device.nics[:] = device.totals[:] = 0
@@ -123,12 +125,14 @@ def link(
     settings = Settings(**times | settings)
     (source, theirs), (bounds, ours) = (each or pool([0, 64 << 30]) for each in (remote, local))
     with ExitStack() as stack:
-        queue, lender = (
-            stack.enter_context(closing(CompletionQueue(kernel, threads, buffers)))
-            for _ in range(2)
-        )
-        like = own_storage(0, torch.zeros(1, device=scratch_on), "a cache")
-        scratch = stack.enter_context(closing(Scratch(queue, like)))
+
+        def side(like):
+            copier = loaded_kernel(like.device) if like.is_cuda else kernel
+            queue = stack.enter_context(closing(CompletionQueue(copier, threads, buffers)))
+            scratch = Scratch(queue, own_storage(0, like, "a cache"))
+            return queue, stack.enter_context(closing(scratch))
+
+        (queue, scratch), (lender, lent) = (side(torch.zeros(1, device=each)) for each in devices)
         ports = [_port(number, depth, queue) for number in range(len(gbps))]
         remote_ports = {f"{NICS[n]}:1": _port(n, depth, lender) for n in range(len(gbps))}
 
@@ -137,7 +141,7 @@ def link(
             counts[nic] -= len(queue_pairs)
             if not join.handle.mailbox:
                 return Loan([])
-            extents = [*source.table.reshape(-1, 2), scratch.map.table]
+            extents = [*source.table.reshape(-1, 2), lent.map.table]
             served = lender.link(AddressMap(extents, "the peer"), NOWHERE)
             resources.enter_context(closing(served))
             for each in queue_pairs:

@@ -23,8 +23,11 @@ def assert_nothing_pinned(server):
     assert eventually(lambda: server.metric("kv_cache_usage_perc") == 0)
 
 
-def check_hand_off(prefill, decode, prompt, folder, *, same_tokens=True):
-    """The KV bytes are equal on both sides, and `decode` computes only the last token."""
+def check_hand_off(prefill, decode, prompt, folder, *, same_tokens=True, cached=range(1)):
+    """The KV bytes are equal on both sides, and `decode` computes only the last token.
+
+    It loads the others, but for some number in `cached`, which it has already.
+    """
     params = prefill.prefill(prompt)
     secret, holder = Secret.load(), os.urandom(8)
     ticket = Ticket.open(params["kvrail_ticket"], secret)
@@ -41,8 +44,8 @@ def check_hand_off(prefill, decode, prompt, folder, *, same_tokens=True):
     finally:
         client.close(linger_ms=5000)
     assert_same_kv(folder / "p", folder / "d", len(prompt) - 1)
-    after = before[0] + 1, before[1] + len(prompt) - 1
-    assert eventually(lambda: (computed(decode), loaded(decode)) == after)
+    assert eventually(lambda: computed(decode) == before[0] + 1)
+    assert len(prompt) - 1 - (loaded(decode) - before[1]) in cached
     if same_tokens:
         assert answer == decode.alone(prompt)
     assert_nothing_pinned(prefill)
