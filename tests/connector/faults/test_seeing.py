@@ -66,7 +66,14 @@ def test_a_real_prometheus_answers_the_dashboard_and_names_the_bad_peer(engines,
     with running(Prometheus(engines, tmp_path)) as (prometheus,):
         assert eventually(lambda: len(prometheus.query("up == 1")) == 2, 60)
         cause_trouble()
-        assert eventually(lambda: "KVRailPeerFailing" in prometheus.alerts(), 60)
+        # The two engines are scraped at different times.
+        expected = {
+            "KVRailPeerFailing",
+            "KVRailLoadsFailing",
+            "KVRailOnTcp",
+            "KVRailLeasesExpiring",
+        }
+        assert eventually(lambda: prometheus.alerts().keys() >= expected, 60), prometheus.alerts()
         rules, alerts = prometheus.rules(), prometheus.alerts()
         empty = {
             panel["title"]
@@ -79,7 +86,6 @@ def test_a_real_prometheus_answers_the_dashboard_and_names_the_bad_peer(engines,
         rule["alert"]: "ok" for rule in deploy.alerts()
     }
     assert peer in alerts["KVRailPeerFailing"]["annotations"]["summary"]
-    assert alerts.keys() >= {"KVRailLoadsFailing", "KVRailOnTcp", "KVRailLeasesExpiring"}
     assert alerts.keys().isdisjoint({"KVRailCorruption", "KVRailEnginesDisagree", "KVRailRailIdle"})
     # These engines use no RDMA, and had nothing to try again.
     assert all(re.search("rail|Retries", title) for title in empty), empty
