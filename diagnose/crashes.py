@@ -42,6 +42,7 @@ _RUNTIME = re.compile(
 _FOLDER = re.compile(r"(?<![^\s(])\S*/(?=[^\s/]*\.so)")
 _EXITING = re.compile(r"run_exit_handlers|cxa_finalize|Py_Finalize|_dl_fini")
 _CUDA_CALL = re.compile(r"\bcu[A-Z]\w+")
+_PROGRESS_THREAD = re.compile(r"Thread::run|progressFunc")
 _ADDING_A_PEER = re.compile(r"add_remote_agent|loadRemote(?:MD|Section)|rkey_unpack")
 
 
@@ -129,5 +130,9 @@ def _blame(notice: str, frames: list[str]) -> tuple[str | None, list[Suspect]]:
         why = "UCX copied GPU memory with the CPU, as it does when it runs without CUDA support"
         return owner, [NO_GPU_SUPPORT._replace(code="native_crash", why=why), crash]
     if caller in ("UCX", "NIXL") and not owner and _CUDA_CALL.search(frame):
+        # Such a thread never had the engine's context.
+        if any(map(_PROGRESS_THREAD.search, frames)):
+            why += "; suspected: its progress thread has no CUDA context"
+            return owner, [NO_CONTEXT._replace(code="native_crash", why=why), crash]
         return owner, [crash, NO_CONTEXT]
     return owner, [crash]

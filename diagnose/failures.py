@@ -44,6 +44,7 @@ _ERROR_WORDS = re.compile(
     r"|Cannot )|\binfiniband \w+: Failed"
     r"|\b(?:failed|[Ee]rror)(?::| with | for )|\b(?:ERROR|FATAL)\b|what\(\):|non-zero status"
     r"|Assertion .{1,200} failed|\w\(\) (?:returned|failed)|NULL value|\bNCCL failure|panicked at"
+    r"|^terminate called"
     # The name of a function, which prose seldom has for a subject.
     r"|\b[a-z]++(?:[A-Z_]\w*+)(?: failed\b|: (?:can't|cannot|couldn't|failed|unable|error) )"
 )

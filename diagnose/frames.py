@@ -37,10 +37,11 @@ _HANDLING_A_REQUEST = re.compile(
     r"|request_finished\w*|start_load_kv|_read_blocks\w*|get_finished|_update_from_kv_xfer_finished"
     r"|_update_waiting_for_remote_kv|_update_requests_with_invalid_blocks"
     r"|_add_request_to_queue|pop_(?:preallocated|transferred|bootstrapped)|send_kv_chunk"
-    r"|process_batch_result_disagg_prefill|process_disagg_\w+_queue|wait_for_save)$"
+    r"|process_batch_result_disagg_prefill|process_disagg_\w+_queue|wait_for_save"
+    r"|update_from_output)$"
 )
 _SETTING_UP = re.compile(
-    r":(?:__init__|__post_init__|register_kv_caches|\w*connector(?:_class)?\w*)$"
+    r":(?:__init__|__post_init__|register_kv_caches|create_\w*connector\w*|\w*connector_class\w*)$"
 )
 # Its one assertion, on the depth of its queues, has no message.
 _DISPATCHING = re.compile(r"^deep_ep/.*:low_latency_(?:dispatch|combine)$")
@@ -122,7 +123,7 @@ def _by_frames(raised: Raised, *, fatal: bool) -> str:
     if (raised.name or "").startswith("nixl") and for_a_request:
         return "transfer"
     innermost = raised.frames[-1] if raised.frames else ""
-    if _UNSUPPORTED.search(raised.message) and _CONNECTOR.search(innermost):
+    if _UNSUPPORTED.search(raised.message) and _CONNECTOR.search(f"{innermost} {raised.message}"):
         return "refused"
     if fatal and innermost.endswith(":_update_from_kv_xfer_finished"):
         return "late_transfer"

@@ -11,17 +11,20 @@ from .suspects import (
     GPU_FULL,
     HIDDEN_GPU,
     HOST_CUMEM,
+    HOST_FULL,
     IP_FAMILY,
     LIBFABRIC,
     LOOPBACK,
     MEMLOCK,
     MIXED_NETWORKS,
+    NAMESPACES,
     NO_COMMON,
     NO_CONTEXT,
     NO_DEVICE,
     NO_GPU_SUPPORT,
     NO_GPUDIRECT,
     NO_PATH,
+    NO_PEER_ACCESS,
     NO_VERBS,
     NOT_LISTENING,
     OLD_DRIVER,
@@ -92,6 +95,16 @@ _GIVEN_UP = Suspect(
     "transfer_broken", "one transfer to this peer failed, and SGLang refuses it since", "session"
 )
 _NO_NVSHMEM = Suspect("transport_unavailable", "NVSHMEM could not set itself up", "debug")
+_OTHER_NODE = Suspect(
+    "transport_unavailable", "a CUDA IPC handle came from another node", "other_node"
+)
+_CAPTURING = Suspect("cuda_failure", "a call is not allowed while a graph is captured", "capturing")
+_OTHER_GPU = Suspect("gpu_not_usable", "the backend was not set up for this GPU", "other_gpu")
+_NO_DATAGRAMS = Suspect("fabric_unsupported", "the NIC refuses UD queue pairs", "datagrams")
+_DATA_PORT = Suspect("cannot_listen", "another process holds Mooncake's own port", "data_port")
+_NO_PLUGIN = Suspect(
+    "missing_dependency", "the build lacks this metadata service", "metadata_plugin"
+)
 _HOST_SHORT = Suspect("memlock_limit", "the host cannot pin that much memory")
 
 # The names of signatures, then words of the source file or the message. The first match wins.
@@ -109,8 +122,12 @@ HINTS = tuple(
             r"(?:fi_mr_|net/ofi).{0,200}(?:not supported|invalid arg)",
             _first(LIBFABRIC, NO_GPUDIRECT, NO_CONTEXT),
         ),
+        ("register", r"unknown device", _only(_OTHER_GPU)),
+        # A process gets this for its own handle. In two containers, two may have one PID.
+        ("cuda_ipc", r"invalid device context", _first(NAMESPACES, NO_CONTEXT)),
         ("cuda_ipc", r"already (?:exists|mapped)|already_?mapped", _only(_OPENED_TWICE)),
         ("create", rf"^(?=.*not supported).*{_EFA}", _only(_NO_RC)),
+        ("create", r"\bud qp.{0,200}invalid arg", _first(_NO_DATAGRAMS)),
         ("create", _DEVX, _first(FIRMWARE)),
         ("connect", _DEVX, _first(FIRMWARE, WRONG_GID, PEER_DIED)),
         ("connect", r"net/ofi.{0,80}address vector", _first(_FIREWALL)),
@@ -144,11 +161,13 @@ HINTS = tuple(
             r"(?:no such device|invalid arg).{0,40}://\[?[0-9a-f]*:[0-9a-f]*:",
             _first(IP_FAMILY),
         ),
+        ("bind", r"tcp_?transport.{0,200}in use", _only(_DATA_PORT)),
         # The default ports of NIXL's side channel and of the bootstrap servers.
         ("bind", r"^(?=.*in use).*[: ](?:56[0-3]\d|8998)\b", _first(SIDE_PORT)),
         ("bind", r"attempting to bind on address.{0,80}in use", _first(OWN_PORT)),
         ("resolve", r"loopback address as fallback", _only(_FELL_BACK)),
         ("metadata", r"duplicate rpc_meta", _first(_NAME_TAKEN)),
+        ("metadata", r"find metadata storage plugin", _only(_NO_PLUGIN)),
         ("metadata", r"invalid rpc arg", _only(SKEW)),
         ("metadata", r"rpc_fail|rpc call failed", _first(_SERVICE, SKEW)),
         (
@@ -170,6 +189,8 @@ HINTS = tuple(
         ("peer_lost", r"session.{0,60}not alive", _first(_GIVEN_UP, PEER_DIED)),
         # UCX sets connections up over UD, so this is often the first packet between two nodes.
         ("peer_lost", r"\bud.{0,80}unhandled timeout", _first(NO_PATH, WRONG_GID, PEER_DIED)),
+        # The router names SGLang's bootstrap server, and has its default port unless told.
+        ("dial", r"/route\?.{0,400}refused", _first(NOT_LISTENING)),
         ("dial", r"dial tcp (?:127\.|\[::1)", _first(_LOCAL_ENGINE)),
         (
             "dial",
@@ -202,14 +223,20 @@ HINTS = tuple(
         ),
         (
             "cuda",
-            r"invalid device ordinal|no cuda(?:-capable| gpus)|busy or unavailable",
+            r"invalid device ordinal|no (?:cuda|hip)(?:-capable| gpus)|busy or unavailable"
+            r"|no nvidia driver|infer device type",
             _only(_NO_GPU),
         ),
         ("cuda", r"driver shutting down|deinitialized|error code 4\b", _only(_EXITING)),
         ("cuda", r"nvls\.cc", _only(FABRIC_MANAGER)),
         # It clears its buffer without checking that NVSHMEM gave it one.
         ("cuda", r"deep_ep\.cpp:\d+ .invalid argument", _first(GPU_FULL, _NO_NVSHMEM)),
-        ("cuda", r"host(?:alloc|register)", _first(_HOST_SHORT)),
+        ("cuda gpu_full", r"host(?:alloc|register)|mallochost", _only(_HOST_SHORT, HOST_FULL)),
+        # These two files call CUDA to share memory, and for little else that can be refused.
+        ("cuda", r"custom_all_reduce\S* .invalid argument", _only(VIRTUAL, NO_PEER_ACCESS)),
+        ("cuda", r"deep_ep\.cpp:\d+ .invalid resource", _only(_OTHER_NODE, NAMESPACES)),
+        ("cuda", r"launch failure", _first(_BAD_ACCESS, _HARDWARE)),
+        ("cuda", r"stream is capturing|during capture", _only(_CAPTURING)),
         ("cuda", r"(?:p2p|transport)\.cc", _first(HIDDEN_GPU, VIRTUAL)),
         ("cuda", r"alloc\.h", _first(HOST_CUMEM, OLD_DRIVER)),
         ("cuda", r"unhandled cuda", _first(_WITHHELD, GPU_FULL, OLD_DRIVER)),

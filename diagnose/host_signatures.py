@@ -33,7 +33,8 @@ HOST = (
         "memory",
         SPECIFIC,
         r"incompatible with pytorch_\w*alloc_conf|is a virtual-memory \(cumemcreate"
-        r"|expandable.segments.{0,80}(?:incompatible|cannot be)",
+        r"|expandable.segments.{0,80}(?:incompatible|cannot be)"
+        r"|pidfd_open syscall|^runtimeerror: pidfd_getfd",
         VIRTUAL,
     ),
     signature("memlock", "memory", SPECIFIC, r"warning: rlimit_memlock is", MEMLOCK, mild=True),
@@ -139,7 +140,7 @@ HOST = (
         r"|nixl|mori)"
         r"\S{0,160}: (?:cannot open shared|undefined symbol)|(?:open|load) libibverbs"
         r"|(?:nixl|mooncake|moriio) is not available|please install (?:nixl|mooncake|mori)"
-        r"|no module named .(?:nixl|mooncake|mori)"
+        r"|no module named .(?:nixl|mooncake|mori)|could not find nvcc"
         r"|version .(?:glibc|cxxabi|fabric_)\S{1,20} not found",
         NOT_INSTALLED,
         mild=True,
@@ -149,7 +150,8 @@ HOST = (
         "other",
         SPECIFIC,
         r"ucx.{0,40}(?:not|without|no) .{0,20}multi-?thread"
-        r"|(?:ucp|plugin) api version (?:is incompatible|mismatch)|ucx library does not support",
+        r"|(?:ucp(?: api)?|plugin api) version (?:is incompatible|mismatch)"
+        r"|ucx library does not support",
         UCX_BUILD,
     ),
     signature(
@@ -188,6 +190,13 @@ HOST = (
         SPECIFIC,
         r"too many open files",
         Suspect("transport_unavailable", "the process has run out of file descriptors", "files"),
+    ),
+    signature(
+        "unwritable",
+        "other",
+        SECONDARY,
+        r"(?:errno (?:13|28|30|122)\]).{0,40}: ./(?!dev/|proc/|sys/)",
+        Suspect("invalid_setting", "the disk is full, or the process may not write there", "disk"),
     ),
     signature(
         "threads",

@@ -9,7 +9,9 @@ from .causes import Progress
 from .crashes import CrashReader
 from .failures import Failure, from_chain, from_message
 from .records import Record
+from .signatures import SIGNATURES
 from .slowness import SlownessReader
+from .symptoms import Symptom
 from .tracebacks import Chain, Tracebacks
 
 _MAX_KINDS = 100
@@ -37,7 +39,11 @@ _DYING = re.compile(
     r"|WorkerProc (?:failed|hit an exception)|(?:Scheduler|TpModelWorker\w*) hit an exception"
 )
 
+# vLLM says this once a minute, also while a healthy start compiles.
+_WAITING = "No available shared memory broadcast block"
+
 _PROGRESS_WORDS = (
+    _WAITING,
     "KV cache memory",
     "startup complete",
     "number of descriptors",
@@ -80,6 +86,7 @@ class LogReader:
         self._stopping: int | None = None
         self._progress: Progress = "unknown"
         self._restarted = False
+        self._waiting: Failure | None = None
         self._available_gib: float | None = None
 
     @property
@@ -94,6 +101,9 @@ class LogReader:
         self.timed = self.timed or (record.timed and bool(_WORDS.search(record.text)))
         if record.level == "info" and _UNDERSTATED.search(record.text):
             record = record._replace(level="error")
+        if _WAITING in record.text:
+            self._wait(record)
+            return
         if record.level in ("info", None):
             self._note_progress(record)
         if slow := self._slowness.feed(record):
@@ -117,6 +127,19 @@ class LogReader:
     def close(self) -> None:
         self._crashes.close()
         self.cut_off = self._tracebacks.close()
+        if (waiting := self._waiting) and waiting.count > 1 and waiting.last > self._alive_until:
+            self._add(waiting)
+
+    @property
+    def _alive_until(self) -> int:
+        return self.last_sign_of_life if self.died else max(self.last_info, self.last_start)
+
+    def _wait(self, record: Record) -> None:
+        self.recognised = True
+        if self._waiting and self._waiting.last > self._alive_until:
+            self._waiting.count, self._waiting.last = self._waiting.count + 1, record.order
+        else:
+            self._waiting = Failure.of(record, Symptom(SIGNATURES["hang"], "vLLM"), warned=True)
 
     def _note_progress(self, record: Record) -> None:
         text = record.text

@@ -73,6 +73,7 @@ PEERS = (
         r"|does not support.{0,40}(?:different tp|tp-mismatch)"
         r"|pd state entry mismatch|no common pd wire|rail count mismatch"
         r"|(?:match|same).{0,40}between (?:p and d|prefill and decode)"
+        r"|different descriptor list sizes|nixl_err_mismatch"
         r"|deserializ\w+ remote (?:metadata|agent)"
         r"|(?:hash|layout|geometry|size|dtype|backend|length|count|version|blocks) mismatch"
         r"(?=.{0,200}(?:prefill|decode|remote|peer))|failed to decode nixl(?:handshake|agent)"
@@ -85,7 +86,14 @@ PEERS = (
         DIFFERS,
     ),
     signature("unequal", "peer", SECONDARY, _UNEQUAL, DIFFERS, mild=True),
-    signature("engine_id", "peer", SPECIFIC, r"engine id mismatch", RESTARTED, LOOPBACK),
+    signature(
+        "engine_id",
+        "peer",
+        SPECIFIC,
+        r"engine id mismatch|received packet mismatch",
+        RESTARTED,
+        LOOPBACK,
+    ),
     signature(
         "unknown_peer",
         "peer",
@@ -112,8 +120,16 @@ PEERS = (
         "overlap",
         "memory",
         SPECIFIC,
-        r"overlapped memory region|exceeds device max_mr_size",
-        Suspect("region_limit", "the region overlaps another, or is larger than the NIC takes"),
+        r"overlapped memory region",
+        Suspect("region_limit", "the region overlaps one that is registered already", "overlap"),
+        mild=True,
+    ),
+    signature(
+        "too_large",
+        "memory",
+        SPECIFIC,
+        r"exceeds device max_mr_size",
+        Suspect("region_limit", "the region is larger than the NIC takes"),
         mild=True,
     ),
     signature(
@@ -133,7 +149,7 @@ PEERS = (
         r"metadata not found|error from etcd|rpc_fail|invalid rpc arg|rpc call failed"
         r"|(?:retrieve|get|register) segment desc|open ?segment|get description of"
         r"|duplicate rpc_meta|metadata storage|(?:etcd|redis|http)storageplugin"
-        r"|cannot publish segments",
+        r"|cannot publish segments|peer nic not found",
         Suspect("handshake_failed", "the metadata server lacks the peer's segment", "segments"),
         NOT_LISTENING,
     ),
@@ -221,7 +237,8 @@ PEERS = (
         "rendezvous",
         "peer",
         VAGUE,
-        r"waiting for clients|\d clients joined|store.{0,80}wait timeout",
+        r"waiting for clients|\d clients joined|store.{0,80}wait timeout"
+        r"|response from front-end process",
         Suspect("handshake_failed", "another rank died, or was never started", "peer_log"),
         UNROUTED,
     ),
@@ -229,7 +246,7 @@ PEERS = (
         "hang",
         "other",
         VAGUE,
-        r"watchdog_timeout=",
+        r"watchdog_timeout=|response from detokenizer",
         Suspect("unclassified", "one of the engine's steps did not end", "hang"),
     ),
     signature(
@@ -270,7 +287,7 @@ PEERS = (
         "other",
         SECONDARY,
         r"no_available_handle|no free buffer|out of static heap|peer out of memory"
-        r"|failed to allocate memory (?:block|for the kv)",
+        r"|failed to allocate memory (?:block|object|for the kv)|tensor, out of threshold",
         Suspect("transfer_broken", "the connector's own buffer or store is full", "pool"),
         mild=True,
     ),

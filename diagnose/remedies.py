@@ -92,7 +92,7 @@ REMEDIES = {
     "driver_log": "Run `dmesg -T | tail` on the host for the driver's reason, and `kvrail "
     "preflight`, which tries host and GPU memory in turn.",
     "hang": "Run `py-spy dump --pid PID` on each rank while it hangs, and read the other ranks' "
-    "logs. If they only compile kernels, raise --watchdog-timeout.",
+    "logs. If they only compile kernels, raise the engine's timeout (SGLang's --watchdog-timeout).",
     "ports": "Run `ss -s`. If TIME-WAIT sockets fill the range, reuse connections, or widen "
     "net.ipv4.ip_local_port_range.",
     "files": "Run `ulimit -n` where the engine runs, and raise it (`--ulimit nofile=1048576`).",
@@ -236,6 +236,34 @@ REMEDIES = {
     "Another package's connector needs that package, and may need kv_connector_module_path.",
     "no_cache": "Look in `nvidia-smi` for other processes, and stop them. If there are none, raise "
     "--mem-fraction-static, or spread the model over more GPUs.",
+    "gpu_call": "Run again with CUDA_LAUNCH_BLOCKING=1, which names the call, and without the "
+    "connector. Suspect the GPU only if `dmesg | grep Xid` shows an error at that time.",
+    "capturing": "Run again with --enforce-eager. If that works, a connector's or a library's "
+    "hook waits for the GPU inside a graph: use piecewise graphs, or upgrade it.",
+    "other_node": "Compare the ranks on each node with DeepEP's group of eight. Across NVLink "
+    "between nodes it needs a release with fabric handles, and use_fabric.",
+    "other_gpu": "Compare the GPUs that the backend was given with `nvidia-smi -L` and this "
+    "rank's. Name each rank's GPU in its settings, or use the UCX backend.",
+    "datagrams": "Run `ibv_ud_pingpong` on that NIC. If it fails too, take ud out of {transports}, "
+    "and add tcp, over which UCX then sets its connections up.",
+    "data_port": "Run `ss -ltnp`. Mooncake's TCP transport may listen one above its RPC port: "
+    "leave a gap between the ports of two clients, or let it pick them.",
+    "metadata_plugin": "Compare the metadata server's scheme with the build's options. Use "
+    "P2PHANDSHAKE or http://, or a build with USE_ETCD or USE_REDIS.",
+    "overlap": "Look for layers that share a buffer, or a second registration: `grep -i regist "
+    "LOG`. Register each allocation once, or use the Mooncake release that the engine pins.",
+    "host_memory": "Compare `free -g` and the container's limit with the host buffers of all "
+    "ranks. Shrink the connector's or the offloading cache's, or raise the limit.",
+    "shared_gpu": "Look in `nvidia-smi` for other processes. Give each engine its own GPUs, start "
+    "them one after another, or pass --kv-cache-memory-bytes.",
+    "sizes": "Compare the parallel sizes with the model's heads and with `nvidia-smi -L` on each "
+    "node, and change the one that the message names.",
+    "arguments": "Compare the command with this release's `--help`. Put JSON in single quotes, so "
+    "that the shell keeps its double ones.",
+    "forked": "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, or import the connector's library only in "
+    "the workers.",
+    "disk": "Run `df -h` and `ls -ld` on that path where the engine runs. Free some space, or "
+    "point HOME and VLLM_CACHE_ROOT at a volume that it may write.",
     "aborted": "Give both sides' logs to `kvrail diagnose prefill.log decode.log`, for why the KV "
     "was late. If it only queued, raise the client's and the router's timeouts.",
 }

@@ -1,11 +1,11 @@
 """Every signature, in the order in which they are tried."""
 
+from .engine_signatures import ENGINE
 from .host_signatures import HOST
 from .peer_signatures import PEERS
 from .signature import SECONDARY, SPECIFIC, UNKNOWN, VAGUE, Signature, signature
 from .suspects import (
     FIRMWARE,
-    GPU_FULL,
     MEMLOCK,
     NOT_INSTALLED,
     NOT_SAID,
@@ -18,84 +18,6 @@ from .suspects import (
 )
 from .verbs_signatures import VERBS
 
-_ENGINE = (
-    signature(
-        "hybrid",
-        "other",
-        SPECIFIC,
-        r"does not support hma|failed to convert the kv cache specs",
-        Suspect(
-            "unsupported_configuration",
-            "the connector does not support vLLM's hybrid KV cache manager",
-            "hybrid",
-        ),
-    ),
-    signature(
-        "cache_shape",
-        "other",
-        SPECIFIC,
-        r"kv cache tensors must have|no common block size",
-        REFUSED,
-    ),
-    signature(
-        "leak",
-        "other",
-        SPECIFIC,
-        r"memory leak detected",
-        Suspect(
-            "unclassified",
-            "the engine leaked cache blocks, often of an aborted or failed request",
-            "leak",
-        ),
-    ),
-    signature(
-        "connector_name",
-        "other",
-        SPECIFIC,
-        r"unsupported (?:connector type|kv_role)|specify kv_(?:disagg_)?role|no kvconnector found",
-        Suspect(
-            "invalid_setting",
-            "the engine knows no such connector or role, or has none",
-            "connector",
-        ),
-        mild=True,
-    ),
-    signature(
-        "no_cache",
-        "other",
-        SPECIFIC,
-        r"not enough memory.{0,40}increase --mem-fraction|memory capacity is unbalanced",
-        Suspect(
-            "engine_capacity",
-            "the weights or another process leave no room for the cache",
-            "no_cache",
-        ),
-    ),
-    signature(
-        "expert_buffer",
-        "other",
-        SPECIFIC,
-        r"<= num_max_dispatch_tokens_per_rank",
-        Suspect("invalid_setting", "DeepEP's buffers are too small for the batch", "expert_buffer"),
-    ),
-    signature(
-        "expert_queues",
-        "other",
-        SPECIFIC,
-        r"assertion.{0,200}num_rc_per_pe",
-        Suspect(
-            "invalid_setting", "DeepEP has too few queue pairs for its kernel", "expert_queues"
-        ),
-    ),
-    signature(
-        "gpu_full",
-        "other",
-        SPECIFIC,
-        r"(?:cuda|hip)(?: error| failure)?.{0,8}out of memory"
-        r"|(?:cuda_?error_?|hiperror)out_?of_?memory|failed to cuda [cm]alloc",
-        GPU_FULL,
-    ),
-)
 # These say little, so every other signature has its turn first.
 _GENERAL = (
     # Also found by an exception's frames. Callers often catch it, and log only its words.
@@ -159,10 +81,11 @@ _GENERAL = (
         "cuda",
         "other",
         SECONDARY,
-        r"cuda (?:error|failure)|hip (?:error|failure)|unhandled cuda|nvrm: xid"
-        r"|no cuda gpus are available|memory access fault by gpu"
+        r"(?:cuda|hip) (?:driver |runtime )?(?:error|failure)|unhandled cuda|nvrm: xid"
+        r"|no (?:cuda|hip) gpus are available|found no nvidia driver|failed to infer device type"
+        r"|memory access fault by gpu"
         r"|\bcu(?!rl|rr|st)[a-z_0-9]{5,40}\(.{0,160}\) (?:is )?failed",
-        Suspect("cuda_failure", "a call to the GPU failed"),
+        Suspect("cuda_failure", "a call to the GPU failed", "gpu_call"),
     ),
 )
 _BY_FRAMES = (
@@ -205,7 +128,7 @@ _BY_FRAMES = (
 )
 
 # The first match wins, so lines that state a cause stand above the operations.
-SIGNATURES = {one.name: one for one in (*HOST, *_ENGINE, *VERBS, *PEERS, *_GENERAL, *_BY_FRAMES)}
+SIGNATURES = {one.name: one for one in (*HOST, *ENGINE, *VERBS, *PEERS, *_GENERAL, *_BY_FRAMES)}
 
 
 def match(lowered: str) -> Signature | None:

@@ -57,7 +57,8 @@ _FORMS = tuple(
         (
             None,
             "]",
-            rf"\[?\b(?P<level>[IWEF])(?:\d{{3,8}}\s+{CLOCK}\s+(?:\d+\s+)?|(?<=\[.) )"
+            rf"\[?\b(?P<level>[IWEF])(?:\d{{3,8}}\s+(?:{CLOCK}|00:00:[\d.]+)\s+(?:\d+\s+)?"
+            r"|(?<=\[.) )"
             r"(?P<origin>[^\s\]]+:\d+)\]\s?",
         ),
         # spdlog, from MoRI

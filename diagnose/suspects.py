@@ -41,6 +41,7 @@ NO_NVLINK_DOMAIN = Suspect(
 )
 HOST_CUMEM = Suspect("cuda_failure", "NCCL's cuMem host buffers do not work here", "cumem")
 GPU_FULL = Suspect("engine_capacity", "the GPU's memory ran out", "gpu_memory")
+HOST_FULL = Suspect("engine_capacity", "the host's memory ran out", "host_memory")
 OLD_DRIVER = Suspect("cuda_failure", "the GPU's driver does not fit the CUDA runtime", "driver")
 FABRIC_MANAGER = Suspect("cuda_failure", "NVSwitch's fabric manager or multicast fails", "nvls")
 NO_CONTEXT = Suspect("cuda_failure", "the calling thread has no CUDA context on the GPU", "context")

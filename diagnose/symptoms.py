@@ -9,6 +9,7 @@ from ..core import errors
 from ..preflight.report import Capacity
 from ..rdma.causes import possible_causes
 from . import capacity, signatures
+from .cuda_errors import spelled_out
 from .hints import Hint, find_hint
 from .signature import Signature, Weight
 from .signatures import SIGNATURES
@@ -127,7 +128,7 @@ def read_symptom(message: str, library: str | None = None, origin: str = "") -> 
     """`library` is what the stamp or the frames say, and `origin` is the logging call."""
     if own := _OWN_ERROR.search(message):
         return _own_error(own["code"], message)
-    lowered = _FORETOLD.sub("", message.lower())
+    lowered = spelled_out(_FORETOLD.sub("", message.lower()))
     if quotes_input(message):
         return None
     if shortage := read_shortage(message):

@@ -19,6 +19,7 @@ _INSTALLATION = re.compile(r"^.*/(?:\w+-packages/|(?=vllm/|sglang/srt/)|python[\
 _RAISED = re.compile(r"(?P<name>[A-Za-z_][\w.]{0,200})(?:\([\w.]+\))?(?::\s*(?P<message>.*))?$")
 _PLAINLY_AN_EXCEPTION = re.compile(r"(?:\w(?:Error|Exception)|^Exception|Interrupt|SystemExit)$")
 _CLASS_NAME = re.compile(r"(?:^|\.)_?[A-Z]\w*[a-z]\w*$|\.\w*(?:error|timeout)$")
+_RAISING = re.compile(r"assert |raise (?P<name>[A-Z]\w{0,100}(?:Error|Exception))\b")
 # The margin that Python draws beside an exception group.
 _GROUP_MARGIN = re.compile(r"\s*[|+] ")
 
@@ -58,6 +59,8 @@ class _Writer:
     chain: Chain | None = None
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_FRAMES))
     in_traceback: bool = False
+    source: Record | None = None
+    """The line after its latest frame."""
     joint: str | None = None
     dying: bool = False
     aside: bool = False
@@ -85,6 +88,7 @@ class Tracebacks:
             writer = self._writer(record)
             if not writer.in_traceback:
                 self._begin(writer)
+            writer.source = None
             function = (frame["function"] or "").partition(" ")[0]
             writer.frames.append(f"{installed_path(frame['file'])}:{function}")
             return True
@@ -96,6 +100,8 @@ class Tracebacks:
         if raised := _exception(text, expected=in_traceback and not indented):
             self._add(record, *raised)
             return True
+        if writer and in_traceback and writer.frames:
+            writer.source = writer.source or record._replace(text=text)
         # A terminal wraps without repeating the prefix; a logger repeats it.
         if wrapping and text and len(wrapping.tail) < _MAX_TAIL_LINES:
             own = writer is not None and writer.chain and writer.chain.links[-1] is wrapping
@@ -125,7 +131,13 @@ class Tracebacks:
 
     def close(self) -> bool:
         """Hand over everything, and say whether the text ended inside a traceback."""
-        for writer in self._writers.values():
+        for writer in list(self._writers.values()):
+            source = writer.source if writer.in_traceback else None
+            # People often paste up to the line that raises.
+            if source and (raising := _RAISING.match(source.text)):
+                self._add(
+                    source, raising["name"] or "AssertionError", source.text[:MAX_MESSAGE_CHARS]
+                )
             self._release(writer)
         return any(writer.in_traceback for writer in self._writers.values())
 
@@ -138,7 +150,7 @@ class Tracebacks:
         return self._writers[key]
 
     def _begin(self, writer: _Writer) -> None:
-        writer.in_traceback = True
+        writer.in_traceback, writer.source = True, None
         writer.frames.clear()
 
     def _add(self, record: Record, name: str, message: str) -> None:

@@ -79,6 +79,13 @@ VERBS = (
         VIRTUAL,
     ),
     signature(
+        "own_buffers",
+        "memory",
+        SECONDARY,
+        r"failed to allocate memory pool \(name=(?:rc|dc|ud|devx)",
+        MEMLOCK,
+    ),
+    signature(
         "no_region",
         "memory",
         SECONDARY,

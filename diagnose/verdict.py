@@ -107,9 +107,15 @@ def _judge(log: LogReader, evidence: Evidence, ports_open: bool) -> _Judged:
         cause = cause._replace(last_words=next((one for one in near if not one.known), None))
     elif cause.failure.aftermath and not cause.reason.known:
         # A process that dies without an error may have given its reason as a warning.
-        last = (one for one in recent if one.last > log.last_sign_of_life and _states_a_fault(one))
+        last = (one for one in recent if _is_last_word(one, log) and _states_a_fault(one))
         cause = cause._replace(reason=next(last, cause.reason))
     return _Judged(log, every, cause)
+
+
+def _is_last_word(warning: Failure, log: LogReader) -> bool:
+    """A library comes up with a fault in its memory, and fails when the cache is registered."""
+    lasting = log.cut_off and warning.symptom.signature.stage == "memory"
+    return lasting or warning.last > log.last_sign_of_life
 
 
 def _states_a_fault(warning: Failure) -> bool:
