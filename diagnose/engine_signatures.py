@@ -1,6 +1,6 @@
 """Messages that state a fault of an engine's settings, or a shortage in it."""
 
-from .signature import SPECIFIC, signature
+from .signature import SECONDARY, SPECIFIC, signature
 from .suspects import GPU_FULL, HOST_FULL, REFUSED, Suspect
 
 ENGINE = (
@@ -108,10 +108,46 @@ ENGINE = (
         ),
     ),
     signature(
+        "long_path",
+        "other",
+        SPECIFIC,
+        r"is longer than 10\d characters|af_unix path too long",
+        Suspect("invalid_setting", "a Unix socket's path is too long", "long_path"),
+    ),
+    signature(
+        "storage",
+        "other",
+        SPECIFIC,
+        r"cufile(?:handleregister|driveropen|bufregister).{0,40}(?:fail|err)"
+        r"|\bgds\w*: .{0,80}register error",
+        Suspect(
+            "registration_failed", "GPUDirect Storage refuses the file or the buffer", "storage"
+        ),
+    ),
+    signature(
+        "hash_seed",
+        "other",
+        SPECIFIC,
+        r"sharing detected but pythonhashseed",
+        Suspect("invalid_setting", "each process hashes prompts differently, so none hits", "seed"),
+        mild=True,
+    ),
+    signature(
+        "negative_count",
+        "other",
+        SECONDARY,
+        r"counters can only be incremented by non-negative",
+        Suspect(
+            "request_killed_engine",
+            "a request's count of cached tokens went negative, as after a failed or preempted load",
+            "connector_bug",
+        ),
+    ),
+    signature(
         "parallelism",
         "other",
         SPECIFIC,
-        r"must be divisible by (?:the )?(?:tensor|pipeline|expert)|required gpus exceeds"
+        r"must be divisible by (?:the )?(?:tensor|pipeline|expert|[et]p_size)|required gpus exceeds"
         r"|world size.{0,40}larger than the number of available",
         Suspect("invalid_setting", "the parallel sizes do not fit the model or the GPUs", "sizes"),
     ),
@@ -119,7 +155,7 @@ ENGINE = (
         "arguments",
         "other",
         SPECIFIC,
-        r"error: (?:unrecognized arguments|argument --)|validation errors? for \w*config\b",
+        r"error: (?:unrecognized arguments|argument --)",
         Suspect("invalid_setting", "this release does not take the command line", "arguments"),
     ),
     signature(

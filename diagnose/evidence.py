@@ -104,8 +104,8 @@ class Evidence:
         """By a suspect's key, what speaks for it."""
         self.rules_out: set[str] = set()
         self.libraries: dict[str, None] = {}
-        self.working: set[str] = set()
-        """The devices that a library opened and found a GID on."""
+        self.working: dict[str, int] = {}
+        """The devices that a library opened and found a GID on, and when it last did."""
         self.lspci = False
         self.infiniband = False
         """The input shows InfiniBand, and no RoCE."""
@@ -139,7 +139,7 @@ class Evidence:
             self._unanswered.add((pair[1], pair[2]))
         self._old_nccl |= bool(_OLD_NCCL.search(text))
         if "gid" in text.lower() or "/IB" in text or "RoCE" in text or "LID " in text:
-            self._feed_gids(text)
+            self._feed_gids(text, record.order)
         if record.level == "info" and "rdma_" in record.origin and (found := _LENGTH.search(text)):
             self._feed_region(int(found[1]))
         if record.level is None:
@@ -217,10 +217,10 @@ class Evidence:
         if len(pairs) > 1 and all(ours != theirs for ours, theirs in pairs):
             self._note("rail_unreachable", "they are on different rails")
 
-    def _feed_gids(self, text: str) -> None:
+    def _feed_gids(self, text: str, order: int) -> None:
         device = DEVICE.search(text)
         if device and _WORKING.search(text) and len(self.working) < _MAX_NAMES:
-            self.working.add(device[0])
+            self.working[device[0]] = order
         self._link_local |= bool(_LINK_LOCAL.search(text))
         self._routable |= bool(_ROUTABLE.search(text))
         self._roce |= self._routable or bool(_ROCE.search(text))

@@ -23,6 +23,12 @@ _AFTERMATH = re.compile(
 )
 _AFTERMATH_EXCEPTIONS = ("EngineDeadError", "EOFError", "ChildFailedError")
 _WEB_SERVER = ("starlette/", "fastapi/", "uvicorn/protocols/")
+_TORCHS_ADVICE = (
+    "Search for `",
+    "CUDA kernel errors might",
+    "For debugging cons",
+    "Compile with `",
+)
 _ORDERLY_STOPS = ("KeyboardInterrupt", "SystemExit", "CancelledError", "GeneratorExit")
 
 _KILLED = re.compile(
@@ -127,7 +133,7 @@ def from_message(record: Record, *, death: bool = False) -> Failure | None:
     if not (record.level or death or _TROUBLE.search(message.lower())):
         return None
     # The ports' reader reports the first. The others are lspci's, and leave its listing whole.
-    if not message or message.startswith(("ibpanic", "pcilib:", "lspci:")):
+    if not message or message.startswith(("ibpanic", "pcilib:", "lspci:", *_TORCHS_ADVICE)):
         return None
     library = library_of(record.origin) if record.library in (None, "vLLM") else None
     # NCCL's monitor is optional, and only one job on a host gets its port.

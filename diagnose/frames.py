@@ -58,7 +58,11 @@ _READING_PARAMETERS = re.compile(
     r"structured_output|guided_decoding|xgrammar|outlines|llguidance|lmformatenforcer|/constrained/"
     r"|sampling_params\.py|_regex_core|\bre/_parser|sre_parse|:(?:preprocess_)?add_request$"
 )
+_PINNING = re.compile(r"pin_memory|(?i:host_?(?:register|alloc))")
+_REFUSED_MEMORY = re.compile(r"invalid argument|out of memory|OS call failed")
+_CHECKING_SETTINGS = re.compile(r"(?:server_args|arg_utils|^vllm/config(?:/\w+)?)\.py:")
 _UNSUPPORTED = re.compile(r"(?i)not (?:yet )?support|unsupported|only supports?|not implemented")
+_OTHER_SHAPE = re.compile(r"shape .{1,200} is invalid for input|too many values to unpack")
 _STARTING = re.compile(r"(?:engine/core|managers/scheduler)\.py:__init__$")
 _BAD_GRAMMAR = re.compile(r"(?i)regex|regular expression|grammar|json.?schema|\bebnf")
 # A request's id has a prefix, and an engine's has none.
@@ -71,8 +75,10 @@ def symptom_of(raised: Raised, *, fatal: bool) -> Symptom:
         while raised.tail and read_capacity(raised.message) != shortage.capacity:
             raised.message += f" {raised.tail.pop(0)}"
         return shortage
-    library = _owner(raised)
-    symptom = read_symptom(f"{raised.name}: {raised.message}", library)
+    library, message = _owner(raised), whole if raised.message.endswith(":") else raised.message
+    if by_source := _by_source(raised):
+        return Symptom(SIGNATURES[by_source], library)
+    symptom = read_symptom(f"{raised.name}: {message}", library)
     if symptom and symptom.signature.name in _ANYONES_WORDS and raised.frames:
         symptom = symptom if symptom.library in TRANSPORTS or in_connector(raised) else None
     name = _by_frames(raised, fatal=fatal)
@@ -82,9 +88,16 @@ def symptom_of(raised: Raised, *, fatal: bool) -> Symptom:
     )
     if symptom and (name == "unknown" or not (own_memory or symptom.signature.name == "transfer")):
         return symptom
-    hint = find_hint(name, f"{raised.name}: {raised.message}".lower())
+    hint = find_hint(name, f"{raised.name}: {message}".lower())
     place = raised.frames[-1] if raised.frames else None
     return Symptom(SIGNATURES[name], library, hint=hint, place=place)
+
+
+def _by_source(raised: Raised) -> str | None:
+    """These calls fail in misleading words when they are asked for too much."""
+    if _PINNING.search(raised.source) and _REFUSED_MEMORY.search(raised.message):
+        return "host_full"
+    return "shared_memory" if "madvise" in raised.source and "Bad addr" in raised.message else None
 
 
 def _owner(raised: Raised) -> str | None:
@@ -109,6 +122,9 @@ def _by_frames(raised: Raised, *, fatal: bool) -> str:
         return "unknown_peer"
     if raised.name == "AssertionError" and any(map(_DISPATCHING.search, raised.frames[-1:])):
         return "expert_buffer"
+    checking = any(map(_CHECKING_SETTINGS.search, raised.frames[-1:]))
+    if checking and raised.name in _REFUSALS:
+        return "setting"
     if not in_connector(raised):
         return "request" if fatal and _on_a_requests_parameters(raised) else "unknown"
     if _OTHER_INTERFACE.search(raised.message):
@@ -116,7 +132,8 @@ def _by_frames(raised: Raised, *, fatal: bool) -> str:
     for name, place in _BY_FRAME.items():
         if any(map(place.search, raised.frames)):
             # The exchange itself asserts only that it was answered.
-            comparing = raised.message or not raised.frames[-1].endswith(":_nixl_handshake")
+            worded = raised.message not in ("", raised.source)
+            comparing = worded or not raised.frames[-1].endswith(":_nixl_handshake")
             asserts = (name, raised.name) == ("handshake", "AssertionError")
             return "mismatch" if asserts and comparing else name
     for_a_request = any(map(_HANDLING_A_REQUEST.search, raised.frames))
@@ -125,6 +142,8 @@ def _by_frames(raised: Raised, *, fatal: bool) -> str:
     innermost = raised.frames[-1] if raised.frames else ""
     if _UNSUPPORTED.search(raised.message) and _CONNECTOR.search(f"{innermost} {raised.message}"):
         return "refused"
+    if _OTHER_SHAPE.search(raised.message) and _CONNECTOR.search(innermost):
+        return "cache_shape"
     if fatal and innermost.endswith(":_update_from_kv_xfer_finished"):
         return "late_transfer"
     if fatal and (for_a_request or _REQUEST_FIELDS.search(raised.message)):

@@ -25,6 +25,7 @@ from .suspects import (
     NO_GPUDIRECT,
     NO_PATH,
     NO_PEER_ACCESS,
+    NO_ROOM,
     NO_VERBS,
     NOT_LISTENING,
     OLD_DRIVER,
@@ -105,6 +106,9 @@ _DATA_PORT = Suspect("cannot_listen", "another process holds Mooncake's own port
 _NO_PLUGIN = Suspect(
     "missing_dependency", "the build lacks this metadata service", "metadata_plugin"
 )
+_OTHER_USER = Suspect(
+    "transport_unavailable", "the two processes differ in user or user namespace", "other_user"
+)
 _HOST_SHORT = Suspect("memlock_limit", "the host cannot pin that much memory")
 
 # The names of signatures, then words of the source file or the message. The first match wins.
@@ -128,6 +132,8 @@ HINTS = tuple(
         ("cuda_ipc", r"already (?:exists|mapped)|already_?mapped", _only(_OPENED_TWICE)),
         ("create", rf"^(?=.*not supported).*{_EFA}", _only(_NO_RC)),
         ("create", r"\bud qp.{0,200}invalid arg", _first(_NO_DATAGRAMS)),
+        # Mooncake makes these only for a transfer, long after it has pinned its memory.
+        ("create", r"^rdma_endpoint.{0,80}create qp: cannot alloc", _first(NO_ROOM)),
         ("create", _DEVX, _first(FIRMWARE)),
         ("connect", _DEVX, _first(FIRMWARE, WRONG_GID, PEER_DIED)),
         ("connect", r"net/ofi.{0,80}address vector", _first(_FIREWALL)),
@@ -169,6 +175,7 @@ HINTS = tuple(
         ("metadata", r"duplicate rpc_meta", _first(_NAME_TAKEN)),
         ("metadata", r"find metadata storage plugin", _only(_NO_PLUGIN)),
         ("metadata", r"invalid rpc arg", _only(SKEW)),
+        ("metadata", r"remote connection failed", _only(_SERVICE)),
         ("metadata", r"rpc_fail|rpc call failed", _first(_SERVICE, SKEW)),
         (
             "connector_request",
@@ -204,6 +211,7 @@ HINTS = tuple(
             _first(NOT_LISTENING, LOOPBACK),
         ),
         ("unknown_peer", r"prep_?xfer_?dlist.{0,80}(?:local|descriptors)", _first(UNREGISTERED)),
+        ("attach", r"/proc/\d+/fd.{0,60}permission denied", _only(_OTHER_USER)),
         ("attach", r"\(size 0\)", _first(HOST_CUMEM)),
         ("cuda peer_access", r"\bshm\.cc", _first(HOST_CUMEM)),
         (

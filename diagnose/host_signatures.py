@@ -71,6 +71,15 @@ HOST = (
         NO_GPUDIRECT,
         mild=True,
     ),
+    # NVSHMEM skips the NIC, and later says only that none is left.
+    signature(
+        "gpu_buffer",
+        "device",
+        SPECIFIC,
+        r"cannot allocate buffer on the specified memory type",
+        NO_GPUDIRECT,
+        mild=True,
+    ),
     signature(
         "bar1",
         "memory",

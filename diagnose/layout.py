@@ -31,6 +31,7 @@ _TRACEBACK = "Traceback (most recent call last)"
 _START = re.compile(
     r'Traceback \(|  File "|\[\d{4}-\d\d-\d\d |libibverbs: |[$#] |[*=]{3,} \w|\w+@[\w.-]+:[~/]'
 )
+_WHOLE_FRAME = re.compile(r'", line \d+, in \S+$')
 _SPELT_BREAK = re.compile(r"#012|(?:\\r)?\\n")
 _LOST_BREAK = re.compile(rf'(?<! ) (?= *+File ")| (?={EXCEPTION.pattern})')
 _WORDS = re.compile(r"[a-z]+(?:[ ,]|$)")
@@ -59,6 +60,9 @@ class _Wrapping(NamedTuple):
         else:
             full = room <= len(word) and not following[0].isspace() and bool(line.strip())
         if not full or _opening(following) in self.openings or _starts_a_line(following):
+            return None
+        # Frames of one file are often equally long, and each has its code below it.
+        if following.startswith("  ") and _WHOLE_FRAME.search(line):
             return None
         too_long = len(line.rstrip().rpartition(" ")[2] + word) > self.width
         return " " * room if self.anywhere else "" if room == 0 and too_long else " "

@@ -42,7 +42,8 @@ PEERS = (
         "other",
         SPECIFIC,
         r"without bootstrap.room|bootstrap_room should not be none|invalid kvtransferparams"
-        r"|does not contain hostname and port|kv_transfer_params is missing|no peer zmq address",
+        r"|does not contain hostname and port|kv_transfer_params is missing|no peer zmq address"
+        r"|parse (?:\w+ ){1,3}from request.id",
         Suspect(
             "ticket_malformed",
             "the request lacks the transfer's parameters, which the router adds",
@@ -87,6 +88,24 @@ PEERS = (
     ),
     signature("unequal", "peer", SECONDARY, _UNEQUAL, DIFFERS, mild=True),
     signature(
+        "block_counts",
+        "peer",
+        SECONDARY,
+        r"^assertionerror: .{0,40}local.{0,20}block.{0,80}remote.{0,20}block",
+        Suspect(
+            "request_killed_engine",
+            "the two engines gave one request different numbers of blocks",
+            "block_counts",
+        ),
+    ),
+    signature(
+        "no_workers",
+        "peer",
+        VAGUE,
+        r"no (?:available|healthy) (?:prefill |decode )?workers",
+        Suspect("peer_unreachable", "the router has given up on its engines", "no_workers"),
+    ),
+    signature(
         "engine_id",
         "peer",
         SPECIFIC,
@@ -111,7 +130,7 @@ PEERS = (
         SECONDARY,
         r"no (?:rkey|mr descriptor) |no potential backend found|required registrations"
         r"|not registered by any|select (?:peer )?device|[lr]key not found"
-        r"|(?:remote|local) index out of range|failed to prepare the descriptors"
+        r"|(?:remote|local) index out of range|failed to prepare(?: the descriptors|$)"
         r"|segment descriptor for segment \S+ address",
         UNREGISTERED,
         DIFFERS,
@@ -149,7 +168,8 @@ PEERS = (
         r"metadata not found|error from etcd|rpc_fail|invalid rpc arg|rpc call failed"
         r"|(?:retrieve|get|register) segment desc|open ?segment|get description of"
         r"|duplicate rpc_meta|metadata storage|(?:etcd|redis|http)storageplugin"
-        r"|cannot publish segments|peer nic not found",
+        r"|cannot publish segments|peer nic not found"
+        r"|remote connection failed",
         Suspect("handshake_failed", "the metadata server lacks the peer's segment", "segments"),
         NOT_LISTENING,
     ),
@@ -179,7 +199,7 @@ PEERS = (
         SECONDARY,
         r"rdma_cm_event_rejected"
         r"|connection refused|no route to host|network is unreachable"
-        r"|connect: cannot assign|proxyerror"
+        r"|(?:connect|new connection): (?:.errno 99. )?cannot assign|proxyerror"
         r"|connect(?:fullmesh|\(|ion to| to| returned| timeout| failed).{0,200}"
         r"(?:fail|timed? ?out|cannot assign|abort)|client socket has (?:timed out|failed)"
         r"|(?:failed to|cannot|could not|unable to) connect|all connection attempts failed",
@@ -264,7 +284,7 @@ PEERS = (
         VAGUE,
         r"xfer_stalled|timed out waiting for prefill|failed to complete transfers after"
         r"|kvpoll\.waitingforinput|(?:transfers?|slice|rdma read) time(?:d )?out"
-        r"|transfer done signal",
+        r"|transfer done signal|receive timeout",
         Suspect("transfer_timeout", "the peer failed on its side of the transfer", "peer_log"),
         NO_PATH,
         SLOW_PEER,
@@ -287,7 +307,8 @@ PEERS = (
         "other",
         SECONDARY,
         r"no_available_handle|no free buffer|out of static heap|peer out of memory"
-        r"|failed to allocate memory (?:block|object|for the kv)|tensor, out of threshold",
+        r"|failed to allocate memory (?:block|object|for the kv|for tensor)"
+        r"|tensor, out of threshold",
         Suspect("transfer_broken", "the connector's own buffer or store is full", "pool"),
         mild=True,
     ),

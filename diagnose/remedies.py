@@ -8,7 +8,7 @@ from .suspects import Suspect
 
 REMEDIES = {
     "no_gpudirect": "Run `lsmod | grep -i peer`. If no peermem module is there, load {peermem} on "
-    "the host, or {dma_buf}.{staging}",
+    "the host, or {dma_buf}. If one is, rebuild it for the NIC's driver.{staging}",
     "ucx_gpu": "Run `ucx_info -d | grep -e cuda -e rocm`. If nothing shows, install a UCX built "
     "with CUDA support; else let UCX_TLS include cuda_copy (or rocm_copy).",
     "memlock_limit": "Run `ulimit -l` where the engine runs. Unless it is unlimited, pass "
@@ -220,8 +220,9 @@ REMEDIES = {
     "{ip_family} on both sides. IPv6 needs brackets in a URL, and a release that supports it.",
     "proxy": "Run `env | grep -i _proxy` where the engine runs. Unset those, or add the peers to "
     "no_proxy.",
-    "service": "Run `nc -vz HOST PORT` from here. Start etcd, NATS or Mooncake's master before the "
-    "engine, on an address that it can reach.",
+    "service": "Run `nc -vz HOST PORT` from here. Start etcd, Redis, NATS with JetStream or "
+    "Mooncake's master before the engine, on an address that it can reach, and check whether it "
+    "needs TLS.",
     "stranger": "Run `ss -tnp | grep PORT` to see who connects. Keep probes and other jobs off "
     "that port, and check the port that the router passes on.",
     "same_nccl": "Compare `env | grep NCCL_` and the `NCCL version` line on every node, and make "
@@ -264,6 +265,18 @@ REMEDIES = {
     "the workers.",
     "disk": "Run `df -h` and `ls -ld` on that path where the engine runs. Free some space, or "
     "point HOME and VLLM_CACHE_ROOT at a volume that it may write.",
+    "setting": "Find the setting that the message names in the command line, the environment or "
+    "the connector's file, and give it a value that the message allows.",
+    "long_path": "Point TMPDIR and VLLM_RPC_BASE_PATH at a short path, such as /tmp.",
+    "storage": "Run `gdscheck -p`. Use a file system that it lists as supported, or allow the "
+    "compatibility mode in /etc/cufile.json.",
+    "seed": "Give every engine the same PYTHONHASHSEED.",
+    "block_counts": "Compare the two engines' block sizes and speculative settings, as a drafter "
+    "takes a block more. Make them the same, and upgrade the engine.",
+    "no_workers": "Run `curl HOST:PORT/health` for each engine, and give their logs to `kvrail "
+    "diagnose`. If they were only overloaded, raise the router's failure threshold.",
+    "other_user": "Compare `id` and `readlink /proc/self/ns/user` in the two. Make them the same, "
+    "or set UCX_POSIX_USE_PROC_LINK=n.",
     "aborted": "Give both sides' logs to `kvrail diagnose prefill.log decode.log`, for why the KV "
     "was late. If it only queued, raise the client's and the router's timeouts.",
 }

@@ -26,8 +26,17 @@ _GENERAL = (
         "other",
         SECONDARY,
         r"'(?:mooncake|nixl|mori)\w*\.[\w.]{1,200}' (?:object )?has no attribute"
-        r"|(?:library|plugin|abi|bootstrap) version.{0,40}(?:not match|mismatch|(?:in|not )compat)",
+        r"|(?:library|plugin|abi|bootstrap) version.{0,40}(?:not match|mismatch|(?:in|not )compat)"
+        r"|^cannot import name .{1,100} from .(?:vllm|sglang|lmcache|nixl|mooncake|dynamo)",
         SKEW,
+    ),
+    signature(
+        "setting",
+        "other",
+        SECONDARY,
+        r"^(?:value|assertion)error: .{0,200}\d must be (?:a multiple of|divisible by)"
+        r"|\b[a-z]+_[a-z_]*size\w* is too (?:small|large)|validation errors? for \w*config\b",
+        Suspect("invalid_setting", "a setting is refused, for the reason given", "setting"),
     ),
     signature(
         "backend",
@@ -44,7 +53,7 @@ _GENERAL = (
         VAGUE,
         r"transfer engine initiali[sz]ation failed"
         r"|failed to (?:create|install|initialize) (?:engine|rdma|transport|any net)"
-        r"|cannot initialize rdma",
+        r"|cannot initialize rdma|failed to create client after",
         Suspect("transport_unavailable", NOT_SAID, "debug"),
     ),
     signature(

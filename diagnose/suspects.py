@@ -60,6 +60,7 @@ WRONG_GID = Suspect("no_usable_gid", "the GID in use is not one that the fabric 
 NO_PATH = Suspect("rail_unreachable", "this NIC has no route to the peer's NIC")
 ONE_NIC = Suspect("port_down", "one NIC or its link is faulty", "one_nic")
 NOT_MLX5 = Suspect("fabric_unsupported", "IBGDA takes only mlx5 NICs, and finds none", "not_mlx5")
+NO_ROOM = Suspect("verbs_failure", "the NIC has no room for another queue pair or queue")
 QUEUE_FULL = Suspect("verbs_failure", "more work was posted than the send queue holds", "depth")
 LINK_LAYERS = Suspect("rail_unreachable", "InfiniBand and RoCE ports are mixed", "link_layers")
 NEEDS_GRH = Suspect("no_usable_gid", "the port must be addressed by GID, not by LID alone", "grh")

@@ -56,6 +56,7 @@ _LIBRARIES = {
         "UCX": r"\bucx|\b(?:lib)?uc[pts](?:_|\.so|-[0-9a-f]{8})",
         "libfabric": r"libfabric|\bfi_[a-z]|efa_?transport",
         "SGLang": r"sglang|kvpoll|bootstrap_(?:room|addr)|kvtransfererror|from bootstrap",
+        "LMCache": r"^lmcache$",
         "Gloo": r"gloo",
         "c10d": r"c10d|tcpstore|dist(?:network|store)error|socket\.cpp",
         "libibverbs": r"ibverbs|\bibv_|mlx[45]|bnxt_re|ionic|irdma",

@@ -35,6 +35,8 @@ class Raised:
     frames: tuple[str, ...] = ()
     """`file:function`, innermost last."""
     caused_by_previous: bool = False
+    source: str = ""
+    """The innermost frame's line of code."""
     tail: list[str] = field(default_factory=list)
     """The lines that follow, which are the rest of the message if it was wrapped."""
 
@@ -162,7 +164,10 @@ class Tracebacks:
                 record.process, record.origin, record.level, writer.dying, writer.aside
             )
         frames, caused = tuple(writer.frames), writer.joint == "cause"
-        raised = Raised(record.line, record.order, name, message, frames, caused)
+        source = writer.source.text[:MAX_MESSAGE_CHARS] if writer.source and frames else ""
+        # A bare assertion says what it demands.
+        message = message or (source if source.startswith("assert ") else "")
+        raised = Raised(record.line, record.order, name, message, frames, caused, source)
         writer.chain.links[_MAX_CHAIN - 1 :] = [raised]
         writer.frames.clear()
         writer.in_traceback = writer.dying = writer.aside = False

@@ -16,6 +16,7 @@ from .suspects import (
     NO_GPUDIRECT,
     NO_PATH,
     NO_PEER_ACCESS,
+    NO_ROOM,
     NO_VERBS,
     NOT_PASSED,
     NOT_SAID,
@@ -102,7 +103,7 @@ VERBS = (
             r"(?:create|allocate) (?:\w+ ){0,2}?(?:qp|cq|srq|completion|queue pair"
             r"|protection domain|pd\b)",
         ),
-        Suspect("verbs_failure", "the NIC has no room for another queue pair or queue"),
+        NO_ROOM,
         MEMLOCK,
         PROVIDER,
     ),
@@ -151,7 +152,7 @@ VERBS = (
         "device",
         SPECIFIC,
         r"gid is null|null gid|no (?:suitable|valid|usable|active) gid|invalid (?:peer )?gid"
-        r"|gid table.{0,20}empty|failed.{0,20}rocegetversion|"
+        r"|gid \d+ not available|gid table.{0,20}empty|failed.{0,20}rocegetversion|"
         + failed("ibv_query_gid", r"(?:query|find|get|auto-detect|read).{0,24} gid"),
         NO_GID,
     ),
@@ -197,6 +198,14 @@ VERBS = (
         mild=True,
     ),
     signature(
+        "absent_transport",
+        "device",
+        VAGUE,
+        r"transports? '\S{1,80} (?:is|are) not available",
+        Suspect("invalid_setting", "UCX_TLS names a transport that this UCX lacks", "transports"),
+        mild=True,
+    ),
+    signature(
         "misnamed",
         "device",
         SPECIFIC,
@@ -215,7 +224,7 @@ VERBS = (
             "fi_(?:getinfo|fabric|domain|endpoint|enable)",
             "get efa|initialize libfabric|create rails",
         )
-        + r"|no eligible providers|net/ofi.{0,100}(?:fail|unable|couldn.t)",
+        + r"|no eligible providers|net/ofi.{0,100}(?:fail|unable|could(?:n.t| not))",
         LIBFABRIC,
         NO_DEVICE,
         NOT_PASSED,

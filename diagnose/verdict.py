@@ -136,7 +136,7 @@ def _as_it_turned_out(
     starting = failure.progress == "unknown" and log.last_info
     if failure.exception and failure.warned and starting and not failure.in_transport:
         return None  # And its telemetry's thread dies where it cannot write.
-    if name == "gid" and symptom.device in evidence.working:
+    if name == "gid" and evidence.working.get(symptom.device or "", 0) > failure.last:
         return None  # An empty slot of a table in which a GID was then found.
     if name == "tcp_fallback" and symptom.library == "NCCL" and log.one_node:
         return None
@@ -144,7 +144,8 @@ def _as_it_turned_out(
     start = log.server_start if failure.exception else log.last_start
     came_up = not failure.fatal and failure.progress == "unknown" and failure.last < start
     pasted_another = ports_open and symptom.library is None and "port_down" not in evidence.supports
-    has_another = bool(evidence.working) or pasted_another
+    working = (one != symptom.device or at > failure.last for one, at in evidence.working.items())
+    has_another = any(working) or pasted_another
     if name in ("gid", "port", "open") and has_another:
         return replace(failure, warned=True)
     served_on = name in _MISHAPS and failure.last < log.last_served

@@ -12,6 +12,10 @@ WAITING = (
 )
 
 
+def lmcache(message):
+    return f"[2026-03-02 10:00:07,001] LMCache WARNING: {message}"
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
@@ -88,6 +92,27 @@ def test_a_refused_cuda_call_is_not_blamed_on_the_hardware():
             "missing_dependency",
             "ucx_info -v",
         ),
+        ("AssertionError: size 100 must be a multiple of 64", "invalid_setting", "allows"),
+        ("zmq.error.ZMQError: ipc path is longer than 107 characters", "invalid_setting", "TMPDIR"),
+        ("RuntimeError: cuFileHandleRegister failed (err=5008)", "registration_failed", "gdscheck"),
+        ("ValueError: Cannot parse the peer from request_id: a", "ticket_malformed", "router"),
+        ("ERROR No available decode workers", "peer_unreachable", "/health"),
+        ("cannot import name 'A' from 'lmcache.b'", "missing_dependency", "pip check"),
+        (lmcache("Failed to allocate memory object, retrying"), "transfer_broken", "Enlarge"),
+        (lmcache("Remote connection failed in get"), "handshake_failed", "Redis"),
+        (lmcache("cache sharing detected but PYTHONHASHSEED not set"), "invalid_setting", "same"),
+        (lmcache("Failed to do something new"), "unclassified", ""),
+        (ucx("WARN", "transport 'gdr_copy' is not available"), "invalid_setting", "ucx_info -d"),
+        (
+            ucx("ERROR", "open(file_name=/proc/9/fd/4 flags=0x0) failed: Permission denied"),
+            "transport_unavailable",
+            "ns/user",
+        ),
+        (
+            glog("E", "Failed to create QP: Cannot allocate memory [12]", "rdma_endpoint.cpp"),
+            "verbs_failure",
+            "MC_NUM_QP_PER_EP",
+        ),
     ],
 )
 def test_a_message_gives_its_cause_and_a_remedy_that_fits(line, code, advice):
@@ -128,3 +153,102 @@ def test_a_start_that_is_cut_off_is_explained_by_the_warning_about_memory():
 def test_a_wait_for_the_workers_is_a_hang_only_if_it_lasts_until_the_end():
     assert "py-spy" in first(SERVING, [WAITING] * 3).remedy
     assert codes(STARTING, [WAITING] * 3, SERVING) == codes(SERVING, WAITING) == []
+
+
+@pytest.mark.parametrize(
+    ("place", "source", "last_line", "cause"),
+    [
+        (
+            "a.py:pin",
+            "empty(n, pin_memory=True)",
+            "RuntimeError: CUDA error: invalid argument",
+            "host's",
+        ),
+        ("a.py:map", "region.madvise(23)", "OSError: [Errno 14] Bad address", "/dev/shm"),
+        (
+            f"{CONNECTORS}/a.py:read",
+            "assert local_blocks <= remote_blocks",
+            "AssertionError",
+            "numbers of blocks",
+        ),
+        (
+            f"{CONNECTORS}/a.py:save",
+            "view()",
+            "RuntimeError: shape '[2]' is invalid for input",
+            "refuses this model",
+        ),
+        (
+            "sglang/srt/server_args.py:check",
+            "raise error",
+            "ValueError: Twice",
+            "a setting is refused",
+        ),
+    ],
+)
+def test_the_innermost_frame_and_its_code_say_what_the_exception_does_not(
+    place, source, last_line, cause
+):
+    assert cause in first(logs.traceback("", place)[:-3], f"    {source}", last_line).message
+
+
+def test_frames_that_happen_to_be_equally_long_are_not_taken_for_wrapped_lines():
+    frame = '  File "/opt/vllm/' + CONNECTORS + '/worker.py", line 700, in {}'
+    lines = [
+        frame.format("start_load_kv"),
+        "    go()",
+        frame.format("_read_blocks1"),
+        "    assert a",
+    ]
+    assert report_of(lines).root_cause.exception == "AssertionError"
+
+
+def test_torchs_advice_after_a_cuda_error_is_no_error_of_its_own():
+    lines = logs.prefixed(
+        ENGINE,
+        "RuntimeError: Worker failed with error 'CUDA error: no kernel image is available",
+        "Search for `cudaErrorNoKernelImageForDevice' in the manual for more information.",
+    )
+    assert codes(lines) == [("error", "missing_dependency")]
+
+
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        (
+            [
+                glog("I", "Find best gid index: 0 on mlx5_1/"),
+                glog("E", "Failed to query GID 0 on mlx5_1/"),
+            ],
+            "no_usable_gid",
+        ),
+        (
+            ["WARN: device mlx5_1 cannot allocate buffer on the specified memory type."],
+            "no_gpudirect",
+        ),
+    ],
+)
+def test_that_no_nic_is_left_is_explained_by_why_it_was_skipped(lines, code):
+    assert first(lines, glog("E", "No available RNIC")).code == code
+
+
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        (
+            [
+                glog("W", "No suitable GID found on mlx5_1/"),
+                glog("E", "Failed to create client after 9 retries"),
+            ],
+            "no_usable_gid",
+        ),
+        (
+            [
+                "ValidationError: 1 validation error for VllmConfig",
+                "  Value error, the connector is incompatible with PYTORCH_CUDA_ALLOC_CONF",
+            ],
+            "memory_remappable",
+        ),
+    ],
+)
+def test_a_summary_does_not_hide_the_line_that_gives_the_reason(lines, code):
+    assert first(lines).code == code
