@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.address import Address
-from ..core.errors import InvalidInput
+from ..core.errors import InvalidInput, KVRailError
 from ..core.log import printable
 from ..core.settings import Settings
 from ..preflight.link_report import LinkReport
@@ -90,9 +90,16 @@ def link(
                 out.print(f"{leaked} memory regions leaked.", style="bold red")
             passed = not leaked
         else:
-            reports = test.measure(address, parsed, devices, cache, wait=wait)
+            try:
+                reports = test.measure(address, parsed, devices, cache, wait=wait)
+            except InvalidInput:
+                raise
+            except KVRailError as error:
+                if save:
+                    _save(save, {"devices": [], "error": error.as_json()}, parsed)
+                raise
             if save:
-                _save(save, reports, parsed)
+                _save(save, {"devices": reports}, parsed)
             if as_json:
                 several = device == "all" or len(reports) > 1
                 print_json({"devices": reports} if several else reports[0])
@@ -104,7 +111,7 @@ def link(
         raise typer.Exit(FAULTS_FOUND)
 
 
-def _save(path: Path, reports: list[LinkReport], settings: Settings) -> None:
+def _save(path: Path, outcome: dict[str, object], settings: Settings) -> None:
     from ..device.gpus import read_gpus
     from ..device.sysfs import SYSFS
     from ..preflight.node import inventory
@@ -114,7 +121,7 @@ def _save(path: Path, reports: list[LinkReport], settings: Settings) -> None:
     versions = {name: version(name) for name in ("kvrail", "torch")} | {"linux": platform.release()}
     node = {"versions": versions, "settings": settings, "gpus": gpus, "nics": nics, "ports": ports}
     try:
-        path.write_text(json.dumps(msgspec.to_builtins({"devices": reports, **node}), indent=2))
+        path.write_text(json.dumps(msgspec.to_builtins(outcome | node), indent=2))
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}", remedy=_SAVE_REMEDY) from error
 

@@ -160,6 +160,16 @@ def test_several_devices_with_caches_of_given_sizes_are_saved_in_one_report(addr
     assert (saved["devices"], saved["settings"]["rdma_queue_pairs"]) == (devices, 4)
 
 
+def test_a_report_is_saved_even_if_no_listener_answers(address, tmp_path):
+    options = "--device", "cpu", "--settings", json.dumps({"connect_timeout_seconds": 0.2})
+    arguments = "link", str(address), *options, "--save", str(tmp_path / "report"), "--json"
+    done = CliRunner().invoke(app, arguments)
+    saved = json.loads((tmp_path / "report").read_text())
+    assert (done.exit_code, saved["error"]) == (1, json.loads(done.stdout)["error"])
+    assert (saved["error"]["code"], saved["devices"]) == ("peer_unreachable", [])
+    assert "kvrail" in saved["versions"]
+
+
 @pytest.mark.parametrize("name", ["no such folder/report", ""])
 def test_a_report_that_cannot_be_saved_is_refused_before_the_test(address, tmp_path, name):
     done = CliRunner().invoke(app, ["link", str(address), "--save", str(tmp_path / name), "--json"])
