@@ -132,6 +132,9 @@ def main() -> None:
         "parts", nargs="+", choices=["floor", "serve", "compare", "overlap", "turns"]
     )
     parser.add_argument("--rate", help="limit the link, as in 500mbit; needs root and tc")
+    parser.add_argument(
+        "--chunk", type=int, default=CHUNK, metavar="TOKENS", help="the most that a step prefills"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the figures of serve")
     parser.add_argument(
         "--proxy",
@@ -150,7 +153,7 @@ def main() -> None:
         turns.run(folder, arguments.proxy and arguments.proxy.resolve())
         parts.remove("turns")
 
-    lineup = Lineup(folder, overlap="overlap" in parts)
+    lineup = Lineup(folder, chunk=arguments.chunk, overlap="overlap" in parts)
     pairs: dict[str, Pair] = {}
     if parts - {"overlap"}:
         pairs = {"kvrail": lineup.kvrail("tcp" if ON_CPU else "auto"), "nixl": lineup.nixl()}
@@ -169,7 +172,7 @@ def main() -> None:
             for name, pair in pairs.items():
                 with lineup.turn_of(pair):
                     compare(name, pair)
-        for length in sorted({CHUNK, LONG}) if "overlap" in parts else ():
+        for length in sorted({min(max(arguments.chunk, MEDIUM), LONG), LONG}) if "overlap" in parts else ():
             with lineup.turn_of(over_tcp):
                 overlap(over_tcp, length)
 

@@ -53,9 +53,16 @@ class Pair(NamedTuple):
 class Lineup:
     """An engine is made when it is first named. Start `engines` afterwards."""
 
-    def __init__(self, folder: Path, larger: dict[str, int] | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        larger: dict[str, int] | None = None,
+        chunk: int = CHUNK,
+        **settings: Any,
+    ) -> None:
         """`larger` says, by name, which engines have how many times the usual cache."""
         self.folder, self._larger, self._settings = folder, larger or {}, settings
+        self._chunk = chunk
         self.engines: dict[str, Server] = {}
         both = settings.get("bidirectional")
         self._roles = ("kv_both", "kv_both") if both else ("kv_producer", "kv_consumer")
@@ -108,7 +115,7 @@ class Lineup:
 
     def _engine(self, name: str, role: str, **options: Any) -> Server:
         flags = ["--load-format", "dummy", "--max-num-seqs", 64]
-        flags += ["--max-model-len", LONG + 64, "--max-num-batched-tokens", CHUNK]
+        flags += ["--max-model-len", LONG + 64, "--max-num-batched-tokens", self._chunk]
         if ON_CPU:
             flags += ["--block-size", 32]
         else:
