@@ -24,6 +24,7 @@ from .suspects import (
     NOT_LISTENING,
     NOT_MLX5,
     NOT_SAID,
+    OLD_LIBFABRIC,
     ONE_NIC,
     PEER_DIED,
     PORT_DOWN,
@@ -198,7 +199,7 @@ def _suspects(symptom: Symptom, progress: Progress, evidence: Evidence) -> list[
     if operation == "transfer" and progress != "served" and _ONLY_TCP.key in evidence.supports:
         suspects = [_ONLY_TCP, PEER_DIED]
     if symptom.library == "libfabric":
-        suspects.insert(1, LIBFABRIC)
+        suspects.insert(1, OLD_LIBFABRIC if operation == "register" else LIBFABRIC)
     if operation in ("register", "create") and outcome is None and symptom.library == "NCCL":
         # It tries GPU memory only where it has found GPUDirect, and containers cap locked memory.
         return sorted(_without_ucx(suspects), key=lambda one: one.code != "memlock_limit")
@@ -224,7 +225,8 @@ def _for_completion(
         # A path that has carried requests is not missing.
         if "path_mtu" not in evidence.supports:
             others = [one for one in others if one.code != "path_mtu"]
-        return [PEER_DIED, _CONGESTED, *others]
+        # Unless those took another pair of NICs, or had no KV to move.
+        return [_SILENT] * (_SILENT.key in evidence.supports) + [PEER_DIED, _CONGESTED, *others]
     if symptom.outcome == "IBV_WC_REM_ACCESS_ERR" and nccl and not evidence.infiniband:
         # Some of its releases do not agree on an MTU with the peer.
         return [first, _MTUS, *others]

@@ -133,6 +133,7 @@ def _blame(notice: str, frames: list[str]) -> tuple[str | None, list[Suspect]]:
         # Such a thread never had the engine's context.
         if any(map(_PROGRESS_THREAD.search, frames)):
             why += "; suspected: its progress thread has no CUDA context"
-            return owner, [NO_CONTEXT._replace(code="native_crash", why=why), crash]
+            bug = crash._replace(why="another bug of that library's")
+            return owner, [NO_CONTEXT._replace(code="native_crash", why=why), bug]
         return owner, [crash, NO_CONTEXT]
     return owner, [crash]

@@ -49,7 +49,7 @@ ENGINE = (
         "no_cache",
         "other",
         SPECIFIC,
-        r"not enough memory.{0,40}increase --mem-fraction|memory capacity is unbalanced",
+        r"not enough memory.{0,40}increase --mem-fraction",
         Suspect(
             "engine_capacity",
             "the weights or another process leave no room for the cache",
@@ -100,7 +100,7 @@ ENGINE = (
         "shared_gpu",
         "other",
         SPECIFIC,
-        r"error in memory profiling",
+        r"error in memory profiling|memory capacity is unbalanced",
         Suspect(
             "engine_capacity",
             "another process used the GPU while the cache was sized",

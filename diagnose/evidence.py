@@ -65,6 +65,8 @@ _CLUES = (
         "Bootstrap",
         rf"^Bootstrap ?: Using (?:\[0\])?{_LOCAL}",
     ),
+    _Clue("ibgda", "NVSHMEM skips NICs for it", "map UAR", r"GPU cannot map UAR"),
+    _Clue("incompatible_peer", "the frames are for unequal TP", "hetero_tp", r", in \w*hetero_tp"),
     _Clue("compiling", "DeepGEMM's lines show", "DeepGEMM", r"JIT (?:Pre-)?Compil|warmup: "),
     _Clue("socket_copy", "Mooncake found no NIC", "Found 0 HCAs", r"Topology discovery"),
     _Clue("no_usable_gid", "it is all zeros", "GID: 00", r"^\s*GID: (?:00:){15}00\s*$"),

@@ -1,5 +1,7 @@
 """One failure in a log: a chain of exceptions or a logged message, and its symptom."""
 
+import errno
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -54,6 +56,8 @@ _ERROR_WORDS = re.compile(
     # The name of a function, which prose seldom has for a subject.
     r"|\b[a-z]++(?:[A-Z_]\w*+)(?: failed\b|: (?:can't|cannot|couldn't|failed|unable|error) )"
 )
+# `perror` prints these after words of the caller's, which need not tell of a failure.
+_PERROR = tuple(f": {os.strerror(number)}" for number in errno.errorcode)
 _FAILED = re.compile(r"(?i)\b(?:failed|can't|cannot|couldn't|could not|unable to)\b(?![=:] ?0)")
 _WARNING_WORDS = re.compile(r"\b[Ww]arning: |\w+Warning: |\bWARN")
 _FAILING_WORDS = re.compile(r"(?i)fail|error|\berr: |unable|cannot|timed out|unreachable")
@@ -130,7 +134,7 @@ class Failure:
 def from_message(record: Record, *, death: bool = False) -> Failure | None:
     """None for a message that tells of no failure. `death` says that it is a notice of one."""
     message = record.text.strip()[:MAX_MESSAGE_CHARS]
-    if not (record.level or death or _TROUBLE.search(message.lower())):
+    if not (record.level or death or message.endswith(_PERROR) or _TROUBLE.search(message.lower())):
         return None
     # The ports' reader reports the first. The others are lspci's, and leave its listing whole.
     if not message or message.startswith(("ibpanic", "pcilib:", "lspci:", *_TORCHS_ADVICE)):
@@ -152,7 +156,7 @@ def from_message(record: Record, *, death: bool = False) -> Failure | None:
         if level == "warning":
             tells = library in TRANSPORTS - {"kvrail"} and _FAILING_WORDS.search(message)
         else:
-            tells = level or death or _ERROR_WORDS.search(message)
+            tells = level or death or message.endswith(_PERROR) or _ERROR_WORDS.search(message)
             # SGLang's warnings and errors look alike, so these words alone earn only a warning.
             if not tells and record.timed and _FAILED.search(message):
                 tells, level = True, "warning"

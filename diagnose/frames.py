@@ -105,7 +105,8 @@ def _owner(raised: Raised) -> str | None:
     frames = [frame for frame in reversed(raised.frames[-4:]) if _is_transport(frame)]
     places = (raised.name or "", *frames, raised.message)
     if library := next(filter(None, map(library_of, places)), None):
-        return library
+        # c10d only passes on what its back end says.
+        return library_of(raised.message) or library if library == "c10d" else library
     return "vLLM" if any(frame.startswith("vllm/") for frame in raised.frames) else None
 
 

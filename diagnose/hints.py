@@ -13,7 +13,6 @@ from .suspects import (
     HOST_CUMEM,
     HOST_FULL,
     IP_FAMILY,
-    LIBFABRIC,
     LOOPBACK,
     MEMLOCK,
     MIXED_NETWORKS,
@@ -21,6 +20,8 @@ from .suspects import (
     NO_COMMON,
     NO_CONTEXT,
     NO_DEVICE,
+    NO_DOORBELL,
+    NO_GID,
     NO_GPU_SUPPORT,
     NO_GPUDIRECT,
     NO_PATH,
@@ -29,9 +30,11 @@ from .suspects import (
     NO_VERBS,
     NOT_LISTENING,
     OLD_DRIVER,
+    OLD_LIBFABRIC,
     OWN_PORT,
     PARTITION,
     PEER_DIED,
+    PROVIDER,
     QUEUE_FULL,
     SIDE_PORT,
     SKEW,
@@ -109,6 +112,10 @@ _NO_PLUGIN = Suspect(
 _OTHER_USER = Suspect(
     "transport_unavailable", "the two processes differ in user or user namespace", "other_user"
 )
+_NO_SUCH_PORT = Suspect("verbs_failure", "the NIC lacks that port or partition key", "port_number")
+_FOREIGN_SLOTS = Suspect(
+    "no_usable_gid", "NCCL trips over the empty slots of a pod's GID table", "foreign_slots"
+)
 _HOST_SHORT = Suspect("memlock_limit", "the host cannot pin that much memory")
 
 # The names of signatures, then words of the source file or the message. The first match wins.
@@ -124,7 +131,7 @@ HINTS = tuple(
         (
             "register",
             r"(?:fi_mr_|net/ofi).{0,200}(?:not supported|invalid arg)",
-            _first(LIBFABRIC, NO_GPUDIRECT, NO_CONTEXT),
+            _first(OLD_LIBFABRIC, NO_GPUDIRECT, NO_CONTEXT),
         ),
         ("register", r"unknown device", _only(_OTHER_GPU)),
         # A process gets this for its own handle. In two containers, two may have one PID.
@@ -135,6 +142,9 @@ HINTS = tuple(
         # Mooncake makes these only for a transfer, long after it has pinned its memory.
         ("create", r"^rdma_endpoint.{0,80}create qp: cannot alloc", _first(NO_ROOM)),
         ("create", _DEVX, _first(FIRMWARE)),
+        # No address or MTU is set before the next step.
+        ("connect", r"qp to init\b|rst2init", _only(_NO_SUCH_PORT, PROVIDER)),
+        ("gid", r"rocegetversion", _only(_FOREIGN_SLOTS, NO_GID)),
         ("connect", _DEVX, _first(FIRMWARE, WRONG_GID, PEER_DIED)),
         ("connect", r"net/ofi.{0,80}address vector", _first(_FIREWALL)),
         ("post", r"\bfull\b", _only(QUEUE_FULL)),
@@ -213,6 +223,7 @@ HINTS = tuple(
         ("unknown_peer", r"prep_?xfer_?dlist.{0,80}(?:local|descriptors)", _first(UNREGISTERED)),
         ("attach", r"/proc/\d+/fd.{0,60}permission denied", _only(_OTHER_USER)),
         ("attach", r"\(size 0\)", _first(HOST_CUMEM)),
+        ("cuda", r"deep_ep\S* .an illegal memory", _only(_BAD_ACCESS, NO_DOORBELL)),
         ("cuda peer_access", r"\bshm\.cc", _first(HOST_CUMEM)),
         (
             "cuda",

@@ -7,6 +7,7 @@ from .suspects import (
     MEMLOCK,
     NAMESPACES,
     NO_CONTEXT,
+    NO_DOORBELL,
     NO_GPU_SUPPORT,
     NO_GPUDIRECT,
     NO_NVLINK_DOMAIN,
@@ -21,10 +22,6 @@ from .suspects import (
     UNREGISTERED,
     VIRTUAL,
     Suspect,
-)
-
-_NO_DOORBELL = Suspect(
-    "transport_unavailable", "the GPU may not ring the NIC's doorbell (IBGDA)", "ibgda"
 )
 
 HOST = (
@@ -93,7 +90,7 @@ HOST = (
         SPECIFIC,
         r"not enumerated as an mlx5 device",
         NOT_MLX5,
-        _NO_DOORBELL,
+        NO_DOORBELL,
         mild=True,
     ),
     signature(
@@ -103,7 +100,7 @@ HOST = (
         r"init failed for transport: ibgda"
         r"|ibgda.{0,100}(?:cudahostregister|nic_mem_gpu_map|uar with gpu)|peermappingoverride"
         r"|cudahostregister with iomemory|gpu cannot map uar",
-        _NO_DOORBELL,
+        NO_DOORBELL,
         NO_GPUDIRECT,
         NOT_PASSED,
     ),

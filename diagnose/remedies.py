@@ -30,7 +30,8 @@ REMEDIES = {
     "or NCCL_MNNVL_ENABLE=0, or use Mooncake without MC_FORCE_MNNVL.",
     "registration_empty": "Run `kvrail preflight`, which names the cause of a failed registration.",
     "verbs_failure": "Compare `rdma resource show` with max_qp, max_qp_wr and max_cqe in "
-    "`ibv_devinfo -v`. Lower {queues}.",
+    "`ibv_devinfo -v`. Lower {queues}. If the count only ever grows, those of lost peers leak: "
+    "upgrade.",
     "depth": "Read max_qp_wr in `ibv_devinfo -v`. Raise {depth} towards it, or post less at once.",
     "provider_mismatch": "Run `ibv_devices`, and compare with `ls /sys/class/infiniband`. Install "
     "the provider that fits the host's driver (ibverbs-providers, or the NIC vendor's).",
@@ -132,6 +133,13 @@ REMEDIES = {
     "libfabric": "Run `fi_info -p efa -c FI_HMEM` where the engine runs. If it lists nothing, "
     "install the current libfabric of the NIC's vendor, with CUDA support, and put it first in "
     "LD_LIBRARY_PATH.",
+    "old_libfabric": "Run `fi_info --version`, and install the current libfabric of the NIC's "
+    "vendor, with CUDA support. On EFA, FI_EFA_SET_CUDA_SYNC_MEMOPS=0 may do until then.",
+    "port_number": "Compare the library's port and {pkey} with `ibv_devinfo` and `ls "
+    "/sys/class/infiniband/*/ports/*/pkeys`. If both exist, upgrade the library: this NIC's driver "
+    "refuses how it sets a queue pair up.",
+    "foreign_slots": "Run `show_gids` in the pod. Upgrade NCCL, or set {gid} to the pod's own RoCE "
+    "v2 entry, which differs from pod to pod.",
     "firmware": "Run `dmesg | grep mlx5_cmd`, and read fw_ver in `ibv_devinfo`. Update the "
     "firmware and the driver together. UCX can do without DevX: UCX_IB_MLX5_DEVX=no.",
     "instructions": "Compare the flags in `lscpu` with the build machine's, and build the library "
@@ -150,7 +158,8 @@ REMEDIES = {
     "(SGLang's --mem-fraction-static) or the batch's size, which leaves room for activations and "
     "for NCCL's and the connector's buffers.",
     "retracted": "Watch the token usage in the log. Admit fewer requests (--max-running-requests), "
-    "or raise --num-reserved-decode-tokens.",
+    "or on a decode engine raise --num-reserved-decode-tokens. On a prefill engine, a high "
+    "#transferring-req means that KV which waits for its peer fills the cache.",
     "pool": "Compare the buffer's or the segment's size in the connector's settings with the KV in "
     "flight. Enlarge it, or admit fewer requests.",
     "visible": "Run `nvidia-smi -L` in each process's container. Let each see all of the node's "

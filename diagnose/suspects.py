@@ -24,6 +24,9 @@ NO_GPU_SUPPORT = Suspect("no_gpudirect", "UCX runs without CUDA support (or ROCm
 UCX_BUILD = Suspect("missing_dependency", "UCX is too old, or lacks multi-threading", "ucx_build")
 NO_VERBS = Suspect("missing_dependency", "the library cannot load its verbs support", "verbs")
 LIBFABRIC = Suspect("missing_dependency", "libfabric lacks a provider that fits", "libfabric")
+OLD_LIBFABRIC = Suspect(
+    "missing_dependency", "this libfabric is too old to register GPU memory here", "old_libfabric"
+)
 PROVIDER = Suspect("provider_mismatch", "libibverbs has no provider that fits the device")
 FIRMWARE = Suspect("verbs_failure", "the NIC's firmware or driver refuses the command", "firmware")
 REFUSED = Suspect(
@@ -60,6 +63,9 @@ WRONG_GID = Suspect("no_usable_gid", "the GID in use is not one that the fabric 
 NO_PATH = Suspect("rail_unreachable", "this NIC has no route to the peer's NIC")
 ONE_NIC = Suspect("port_down", "one NIC or its link is faulty", "one_nic")
 NOT_MLX5 = Suspect("fabric_unsupported", "IBGDA takes only mlx5 NICs, and finds none", "not_mlx5")
+NO_DOORBELL = Suspect(
+    "transport_unavailable", "the GPU may not ring the NIC's doorbell (IBGDA)", "ibgda"
+)
 NO_ROOM = Suspect("verbs_failure", "the NIC has no room for another queue pair or queue")
 QUEUE_FULL = Suspect("verbs_failure", "more work was posted than the send queue holds", "depth")
 LINK_LAYERS = Suspect("rail_unreachable", "InfiniBand and RoCE ports are mixed", "link_layers")

@@ -18,6 +18,7 @@ from .signature import Weight
 _MAX_OTHER_FINDINGS = 8
 _MAX_QUOTED_CHARS = 600
 _LAST_LINES = 3
+_MANY_RETRIES = 5
 _BLAMING_A_PEER = ("lease", "lease_gone", "peer_unreachable", "rail_unreachable", "transfer_broken")
 # What a start may run into, and get over.
 _PASSING = ("dial", "resolve", "metadata", "cuda", "nvls", "overlap", "verb", "unknown")
@@ -138,6 +139,14 @@ def _as_it_turned_out(
         return None  # And its telemetry's thread dies where it cannot write.
     if name == "gid" and evidence.working.get(symptom.device or "", 0) > failure.last:
         return None  # An empty slot of a table in which a GID was then found.
+    retried = failure.count >= _MANY_RETRIES and "retry" in failure.message.lower()
+    if (
+        retried
+        and failure.known
+        and not log.died
+        and failure.order > max(log.last_info, log.last_start)
+    ):
+        return replace(failure, warned=False)  # It still tries when the log ends.
     if name == "tcp_fallback" and symptom.library == "NCCL" and log.one_node:
         return None
     # One rank's library may come up after another rank has raised.

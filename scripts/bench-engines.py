@@ -172,7 +172,8 @@ def main() -> None:
             for name, pair in pairs.items():
                 with lineup.turn_of(pair):
                     compare(name, pair)
-        for length in sorted({min(max(arguments.chunk, MEDIUM), LONG), LONG}) if "overlap" in parts else ():
+        one_chunk = min(max(arguments.chunk, MEDIUM), LONG)
+        for length in sorted({one_chunk, LONG}) if "overlap" in parts else ():
             with lineup.turn_of(over_tcp):
                 overlap(over_tcp, length)
 

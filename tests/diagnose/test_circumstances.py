@@ -265,3 +265,50 @@ def test_a_storage_plugin_that_nixl_cannot_load_is_no_fault():
 
     assert codes(glog("W", failed.format("GDS"), "nixl_plugin_manager.cpp"), UP) == []
     assert codes(glog("W", failed.format("UCX"), "nixl_plugin_manager.cpp"), UP) != []
+
+
+def test_a_line_as_perror_prints_it_is_quoted():
+    line = "request to allocate a mask for node 9: Invalid argument"
+    found = first(logs.STARTING, line)
+    assert (found.severity, line in found.message) == ("error", True)
+    assert "error" not in dict(codes(line, logs.STARTING, SERVING))
+
+
+def test_retries_are_an_error_only_if_they_last_until_the_end():
+    line = "[2026-03-02 10:00:07,001] LMCache WARNING: Failed to allocate memory object, retrying"
+    assert codes(SERVING, [line] * 9) == [("error", "transfer_broken")]
+    assert codes(SERVING, [line] * 9, BUSY) == [("warning", "transfer_broken")]
+
+
+def test_a_served_request_does_not_prove_pairs_of_unlike_nics():
+    lines = [
+        glog(
+            "E",
+            f"Process failed for slice (local_nic: mlx5_{ours}, peer_nic: a:1@mlx5_{theirs}): "
+            "transport retry counter exceeded",
+        )
+        for ours, theirs in ((2, 0), (3, 1))
+    ]
+    assert "different rails" in likeliest(first(SERVING, lines))
+
+
+def test_a_queue_pair_that_has_no_address_yet_is_not_refused_for_its_gid():
+    found = first(glog("E", "Failed to modify QP to INIT: Invalid argument [22]"))
+    assert ("port or partition" in likeliest(found), "GID" in found.message) == (True, False)
+
+
+def test_nics_that_nvshmem_skipped_explain_deep_eps_bad_access():
+    line = "RuntimeError: CUDA error deep_ep.cpp:9 'an illegal memory access was encountered'"
+    assert "out of bounds" in likeliest(first(line))
+    assert "IBGDA" in likeliest(first("WARN: GPU cannot map UAR of device mlx5_0.", line))
+
+
+def test_torch_distributed_passes_on_the_errors_of_its_back_end():
+    place = "torch/distributed/distributed_c10d.py:new_group"
+    lines = logs.traceback("RuntimeError: Gloo connectFullMesh failed with no error", place)
+    assert "GLOO_SOCKET_IFNAME" in first(lines).remedy
+
+
+def test_a_pods_gid_table_is_suspected_where_nccl_cannot_read_a_slot():
+    line = nccl("NET/IB: read failed in ncclIbRoceGetVersionNum: Invalid argument")
+    assert "pod" in likeliest(first(line))

@@ -231,7 +231,7 @@ def plugin(message):
         (
             "RuntimeError: The memory capacity is unbalanced.",
             "engine_capacity",
-            "no room",
+            "another process",
             "nvidia-smi",
         ),
         (
