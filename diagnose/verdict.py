@@ -140,12 +140,8 @@ def _as_it_turned_out(
     if name == "gid" and evidence.working.get(symptom.device or "", 0) > failure.last:
         return None  # An empty slot of a table in which a GID was then found.
     retried = failure.count >= _MANY_RETRIES and "retry" in failure.message.lower()
-    if (
-        retried
-        and failure.known
-        and not log.died
-        and failure.order > max(log.last_info, log.last_start)
-    ):
+    at_the_end = not log.died and failure.order > max(log.last_info, log.last_start)
+    if retried and failure.known and at_the_end:
         return replace(failure, warned=False)  # It still tries when the log ends.
     if name == "tcp_fallback" and symptom.library == "NCCL" and log.one_node:
         return None
