@@ -85,7 +85,8 @@ ENGINE = (
         "host_full",
         "other",
         SPECIFIC,
-        r"defaultcpuallocator|not enough (?:host|cpu) memory|std::bad_alloc|^memoryerror",
+        r"defaultcpuallocator|not enough (?:host|cpu) memory|std::bad_alloc|^memoryerror"
+        r"|available memory on node \d.{0,100}is less than",
         HOST_FULL,
     ),
     signature(
@@ -106,6 +107,14 @@ ENGINE = (
             "another process used the GPU while the cache was sized",
             "shared_gpu",
         ),
+    ),
+    signature(
+        "no_model",
+        "other",
+        SPECIFIC,
+        r"repo id must be in the form|is not a local folder|invalid repository id or local dir"
+        r"|repository ?not ?found|gated ?repo",
+        Suspect("invalid_setting", "no model can be read under this path or name", "model"),
     ),
     signature(
         "long_path",

@@ -31,6 +31,13 @@ _TORCHS_ADVICE = (
     "For debugging cons",
     "Compile with `",
 )
+# A start script's tools. They may fail with no harm to the server, and say nothing of it.
+_TOOL = re.compile(
+    r"(?:cat|ch(?:mod|own)|cp|df|dmesg|grep|ln|ls|mkdir|mv|rm|sed|sysctl|tail|tee|touch|tr): "
+    r"|RTNETLINK answers|fatal: not a git|\w*sh: cannot set terminal|pip's dependency resolver"
+)
+# `set -x` shows commands, which may quote any error.
+_TRACED = re.compile(r"\+{1,5} [a-z\['./]")
 _ORDERLY_STOPS = ("KeyboardInterrupt", "SystemExit", "CancelledError", "GeneratorExit")
 
 _KILLED = re.compile(
@@ -72,6 +79,7 @@ _HARMLESS = re.compile(
     r"|^Custom allreduce is disabled|load plugin from \S{0,200}libplugin_(?:GDS|GPUNETIO|HF3FS|OBJ)"
     r"|async event ?: (?:client rereg|GID table change|communication est|port active|\w+ change)"
     r"|couldn't load driver '\S{0,200}(?:pvrdma|mthca|ipath|hfi1|ocrdma|cxgb|libnes|i40iw)"
+    r"|^Module \S+ was found but failed to import|^(?:mbind|[gs]et_mempolicy): "
     r"|fi_getinfo: provider \S+ returned|_(?:destroy|dealloc|dereg)\w*\(.{0,40}failed"
 )
 
@@ -139,6 +147,10 @@ def from_message(record: Record, *, death: bool = False) -> Failure | None:
     # The ports' reader reports the first. The others are lspci's, and leave its listing whole.
     if not message or message.startswith(("ibpanic", "pcilib:", "lspci:", *_TORCHS_ADVICE)):
         return None
+    if _TRACED.match(message):
+        return None
+    if _TOOL.match(record.text):
+        return Failure.of(record, Symptom(SIGNATURES["unknown"]), warned=True)
     library = library_of(record.origin) if record.library in (None, "vLLM") else None
     # NCCL's monitor is optional, and only one job on a host gets its port.
     if _HARMLESS.search(message) or record.origin.startswith("ras/"):
@@ -206,7 +218,7 @@ def from_chain(chain: Chain) -> Failure | None:
         aftermath=_is_aftermath(root),
     )
     # vLLM prints what it catches while it looks for optional modules, even in collect_env.
-    probing = any(frame.endswith(":_has_module") for frame in links[-1].frames[:1])
+    probing = any(frame.endswith((":_has_module", ":find_spec")) for frame in links[-1].frames[:1])
     harmless = failure.optional or not (failure.known or failure.in_transport)
     if probing or (harmless and failure.warned):
         return None

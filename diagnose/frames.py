@@ -1,6 +1,7 @@
 """The symptom of one exception, from its words and from where it was raised."""
 
 import re
+from itertools import islice
 
 from .capacity import read_capacity
 from .hints import find_hint
@@ -65,11 +66,17 @@ _UNSUPPORTED = re.compile(r"(?i)not (?:yet )?support|unsupported|only supports?|
 _OTHER_SHAPE = re.compile(r"shape .{1,200} is invalid for input|too many values to unpack")
 _STARTING = re.compile(r"(?:engine/core|managers/scheduler)\.py:__init__$")
 _BAD_GRAMMAR = re.compile(r"(?i)regex|regular expression|grammar|json.?schema|\bebnf")
+# pydantic gives the field and the reason on the next lines.
+_INVALID_FIELDS = re.compile(r"\d+ validation errors? for \w+$")
 # A request's id has a prefix, and an engine's has none.
 _ENGINE_ID = re.compile(r"'[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?:_dp\d+)?'")
 
 
 def symptom_of(raised: Raised, *, fatal: bool) -> Symptom:
+    if _INVALID_FIELDS.match(raised.message):
+        reasons = (line for line in raised.tail if not line.startswith("For further information"))
+        raised.message = ": ".join([raised.message, *islice(reasons, 2)])[:MAX_MESSAGE_CHARS]
+        raised.tail = []
     whole = " ".join([raised.message, *raised.tail])[:MAX_MESSAGE_CHARS]
     if raised.tail and (shortage := read_shortage(whole)):
         while raised.tail and read_capacity(raised.message) != shortage.capacity:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from .suspects import (
+    BAD_SETTING,
     CUDA_RELEASE,
     DIFFERS,
     FABRIC_MANAGER,
@@ -125,6 +126,7 @@ HINTS = tuple(
         ("library import", r"lib(?:cudart|nvrtc|cublas\w*)\.so\.\d", _only(CUDA_RELEASE)),
         ("library import", r"libcuda\.so", _only(_NO_GPU, OLD_DRIVER)),
         ("library import", r"undefined symbol|version .\w|cannot import name", _only(SKEW)),
+        ("arguments", r"validation error", _only(BAD_SETTING)),
         ("register", r"dmabuf.{0,200}(?:not supported|invalid arg)", _first(_NO_DMA_BUF)),
         ("register", r"create_mkey.{0,60}(?:no resources|status -12)", _only(_NO_KEYS)),
         # libfabric exports a dma-buf on the calling thread, and hides why that failed.

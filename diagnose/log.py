@@ -21,7 +21,7 @@ _STARTED = re.compile(r"Application startup complete|The server is fired up")
 _SERVED = re.compile(r'"POST /\S* HTTP/[\d.]+" [24]\d\d')
 _INITIALISED = re.compile(
     r"Init COMPLETE|Backend \w+ was instantiated|Initialized NIXL agent|RDMA device: "
-    r"|Out of bounds values : 0 OK"
+    r"|Out of bounds values : 0 OK|^Connection to .{1,100} succeeded|^\S{1,60} is (?:ready|up)$"
 )
 _BENCHMARK = re.compile(r"(?:BW|Latency) Test$|^# nThread \d| cfg#\d")
 # Mooncake and NIXL log these as information.
@@ -69,7 +69,7 @@ class LogReader:
         self.died = False
         self.cut_off = False
         self.one_node = False
-        self.last_info = 0
+        self.last_info = self.last_warning = 0
         self.last_sign_of_life = 0
         """The last routine line before the first death."""
         self.last_start = 0
@@ -104,7 +104,9 @@ class LogReader:
         if _WAITING in record.text:
             self._wait(record)
             return
-        if record.level in ("info", None):
+        if record.level == "warning":
+            self.last_warning = record.order
+        elif record.level in ("info", None):
             self._note_progress(record)
         if slow := self._slowness.feed(record):
             self._add(Failure.of(record, slow, warned=True))
@@ -200,7 +202,7 @@ def _keep(failures: dict[_Kind, Failure], new: Failure) -> None:
     symptom = new.symptom
     device = symptom.device if symptom.signature.stage == "device" else None
     kind = (symptom.signature.name, symptom.weight, symptom.outcome, symptom.library, device)
-    kind += (symptom.hint, new.exception, new.fatal, new.warned, new.aftermath)
+    kind += (symptom.hint, new.exception, new.fatal, new.warned, new.aftermath, new.optional)
     if old := failures.get(kind):
         # Chains arrive when they are complete, which is not the order of their lines.
         first = failures[kind] = min(old, new, key=lambda failure: failure.order)

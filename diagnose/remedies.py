@@ -274,8 +274,10 @@ REMEDIES = {
     "the workers.",
     "disk": "Run `df -h` and `ls -ld` on that path where the engine runs. Free some space, or "
     "point HOME and VLLM_CACHE_ROOT at a volume that it may write.",
-    "setting": "Find the setting that the message names in the command line, the environment or "
-    "the connector's file, and give it a value that the message allows.",
+    "setting": "Find the setting that the message, or the line after it, names in the command "
+    "line, the environment or the connector's file. Give it a value that the message allows.",
+    "model": "Run `ls MODEL/config.json` where the engine runs. Mend the path or mount its volume; "
+    "for the hub, check the name and HF_TOKEN.",
     "long_path": "Point TMPDIR and VLLM_RPC_BASE_PATH at a short path, such as /tmp.",
     "storage": "Run `gdscheck -p`. Use a file system that it lists as supported, or allow the "
     "compatibility mode in /etc/cufile.json.",

@@ -5,6 +5,7 @@ from .host_signatures import HOST
 from .peer_signatures import PEERS
 from .signature import SECONDARY, SPECIFIC, UNKNOWN, VAGUE, Signature, signature
 from .suspects import (
+    BAD_SETTING,
     FIRMWARE,
     MEMLOCK,
     NOT_INSTALLED,
@@ -36,7 +37,7 @@ _GENERAL = (
         SECONDARY,
         r"^(?:value|assertion)error: .{0,200}\d must be (?:a multiple of|divisible by)"
         r"|\b[a-z]+_[a-z_]*size\w* is too (?:small|large)|validation errors? for \w*config\b",
-        Suspect("invalid_setting", "a setting is refused, for the reason given", "setting"),
+        BAD_SETTING,
     ),
     signature(
         "backend",

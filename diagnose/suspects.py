@@ -29,6 +29,7 @@ OLD_LIBFABRIC = Suspect(
 )
 PROVIDER = Suspect("provider_mismatch", "libibverbs has no provider that fits the device")
 FIRMWARE = Suspect("verbs_failure", "the NIC's firmware or driver refuses the command", "firmware")
+BAD_SETTING = Suspect("invalid_setting", "a setting is refused", "setting")
 REFUSED = Suspect(
     "unsupported_configuration", "the connector refuses this model or these settings", "refused"
 )

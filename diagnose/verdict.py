@@ -99,6 +99,8 @@ def _judge(log: LogReader, evidence: Evidence, ports_open: bool) -> _Judged:
     culprit = _culprit(recent, outlived, log.died)
     if culprit is None:
         return _Judged(log, every, None)
+    if kill and culprit.aftermath and kill.order < culprit.order:
+        culprit = kill
     # Memory that failed to register at the start fails its transfers much later.
     lasting = [one for one in outlived if one.symptom.signature.stage == "memory"]
     others = [*recent, *(lasting if culprit.in_transport else [])] if log.died else every
@@ -132,8 +134,13 @@ def _as_it_turned_out(
     symptom = failure.symptom
     name, stage = symptom.signature.name, symptom.signature.stage
     carried_on = not failure.fatal and failure.last < log.last_info
-    if failure.optional and carried_on:
+    # A log that was filtered for errors and warnings has no frames, and no routine lines.
+    filtered = symptom.place is None and failure.last < log.last_warning
+    caught = (filtered or failure.message.startswith("Failed to import")) and not log.died
+    if failure.optional and (carried_on or (caught and not failure.in_transport)):
         return None  # vLLM prints these for optional modules.
+    if name == "killed" and log.orderly_stop and failure.order > log.orderly_stop.stop:
+        return None
     starting = failure.progress == "unknown" and log.last_info
     if failure.exception and failure.warned and starting and not failure.in_transport:
         return None  # And its telemetry's thread dies where it cannot write.
@@ -155,6 +162,8 @@ def _as_it_turned_out(
         return replace(failure, warned=True)
     served_on = name in _MISHAPS and failure.last < log.last_served
     stopping = stage == "peer" and failure.order in log.orderly_stop
+    waited = name == "dial" and symptom.library in (None, "c10d") and not failure.exception
+    came_up |= waited and carried_on and failure.progress == "unknown" and not log.died
     if served_on or stopping or (came_up and (stage == "device" or name in _PASSING)):
         mild = symptom.signature._replace(mild=True)
         return replace(failure, warned=True, symptom=symptom._replace(signature=mild))
@@ -204,7 +213,9 @@ def _explain(culprit: Failure, others: list[Failure]) -> _Cause:
         default=culprit,
     )
     mute_exception = culprit.exception and not reason.exception and not culprit.aftermath
-    keeps_its_place = mute_exception and culprit.symptom.signature.name not in _OVER_A_REQUEST
+    got_further = culprit.optional and reason.order > culprit.order
+    over_a_request = culprit.symptom.signature.name in _OVER_A_REQUEST
+    keeps_its_place = mute_exception and not (over_a_request or got_further)
     return _Cause(culprit if keeps_its_place else reason, reason)
 
 
