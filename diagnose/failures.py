@@ -84,6 +84,7 @@ _HARMLESS = re.compile(
 )
 
 _MAIN_LOOP = re.compile(r"(?:^|/)(?:core|multiproc_executor)\.py:")
+_INPUT_THREAD = "core.py:process_input_sockets"
 _SIDE_CALL = re.compile(
     r":(?:process_input_sockets|_invoke_utility_method|_handle_client_request)$"
 )
@@ -188,7 +189,9 @@ def from_chain(chain: Chain) -> Failure | None:
     links = [link for link in links if not _is_aftermath(link)] or links
     # The web server prints what it catches as if it were uncaught.
     caught = any(frame.startswith(_WEB_SERVER) for link in links for frame in link.frames)
-    uncaught = chain.fatal or (chain.level is None and not chain.aside and not caught)
+    # Without its input thread, an engine lives on and takes no request.
+    aside = chain.aside and not any(one.endswith(_INPUT_THREAD) for one in links[-1].frames)
+    uncaught = chain.fatal or (chain.level is None and not aside and not caught)
     # An excerpt may lack the notice, but only an engine's last words come from its main loop.
     if _MAIN_LOOP.search(chain.origin) and chain.level == "error":
         uncaught |= not any(map(_SIDE_CALL.search, links[-1].frames))
@@ -222,7 +225,7 @@ def from_chain(chain: Chain) -> Failure | None:
     harmless = failure.optional or not (failure.known or failure.in_transport)
     if probing or (harmless and failure.warned):
         return None
-    failure.warned |= harmless and chain.aside
+    failure.warned |= harmless and aside
     return failure
 
 

@@ -32,6 +32,7 @@ _START = re.compile(
     r'Traceback \(|  File "|\[\d{4}-\d\d-\d\d |libibverbs: |[$#] |[*=]{3,} \w|\w+@[\w.-]+:[~/]'
 )
 _WHOLE_FRAME = re.compile(r'", line \d+, in \S+$')
+_EDGES = ("|", "-+")
 _SPELT_BREAK = re.compile(r"#012|(?:\\r)?\\n")
 _LOST_BREAK = re.compile(rf'(?<! ) (?= *+File ")| (?={EXCEPTION.pattern})')
 _WORDS = re.compile(r"[a-z]+(?:[ ,]|$)")
@@ -63,6 +64,9 @@ class _Wrapping(NamedTuple):
             return None
         # Frames of one file are often equally long, and each has its code below it.
         if following.startswith("  ") and _WHOLE_FRAME.search(line):
+            return None
+        # So are the rows of a drawn table.
+        if len(line) == len(following) and line.endswith(_EDGES) and following.endswith(_EDGES):
             return None
         too_long = len(line.rstrip().rpartition(" ")[2] + word) > self.width
         return " " * room if self.anywhere else "" if room == 0 and too_long else " "

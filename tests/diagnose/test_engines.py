@@ -252,3 +252,19 @@ def test_that_no_nic_is_left_is_explained_by_why_it_was_skipped(lines, code):
 )
 def test_a_summary_does_not_hide_the_line_that_gives_the_reason(lines, code):
     assert first(lines).code == code
+
+
+def test_the_rows_of_a_drawn_table_are_not_taken_for_wrapped_lines():
+    rows = ("ctx inter-node cfg#1 | remote memory read", "0..inf | zero-copy | tcp/eth0")
+    border = f"+{'-' * 52}+"
+    table = [border, f"| {rows[0]:50} |", border, f"| {rows[1]:50} |", border]
+    lines = logs.prefixed("[1772445603.396315] [a7:70 :0]   ", *table)
+    assert codes(SERVING, lines) == [("warning", "tcp_fallback")]
+
+
+def test_the_death_of_an_engines_input_thread_is_an_error():
+    places = (
+        f"vllm/v1/engine/core.py:{x}" for x in ("process_input_sockets", "preprocess_add_request")
+    )
+    lines = "Exception in thread Thread-2:", logs.traceback("AssertionError: gone", *places)
+    assert codes(SERVING, *lines, STARTING[0]) == [("error", "request_killed_engine")]
