@@ -143,12 +143,13 @@ class Failure:
 def from_message(record: Record, *, death: bool = False) -> Failure | None:
     """None for a message that tells of no failure. `death` says that it is a notice of one."""
     message = record.text.strip()[:MAX_MESSAGE_CHARS]
-    if not (record.level or death or message.endswith(_PERROR) or _TROUBLE.search(message.lower())):
+    marked = record.level or death or message.endswith(_PERROR)
+    if not (marked or _TROUBLE.search(message.lower())):
         return None
     # The ports' reader reports the first. The others are lspci's, and leave its listing whole.
-    if not message or message.startswith(("ibpanic", "pcilib:", "lspci:", *_TORCHS_ADVICE)):
+    if not message or message.startswith(("ibpanic", "pcilib:", "lspci:")):
         return None
-    if _TRACED.match(message):
+    if message.startswith(_TORCHS_ADVICE) or _TRACED.match(message):
         return None
     if _TOOL.match(record.text):
         return Failure.of(record, Symptom(SIGNATURES["unknown"]), warned=True)
@@ -169,7 +170,7 @@ def from_message(record: Record, *, death: bool = False) -> Failure | None:
         if level == "warning":
             tells = library in TRANSPORTS - {"kvrail"} and _FAILING_WORDS.search(message)
         else:
-            tells = level or death or message.endswith(_PERROR) or _ERROR_WORDS.search(message)
+            tells = marked or _ERROR_WORDS.search(message)
             # SGLang's warnings and errors look alike, so these words alone earn only a warning.
             if not tells and record.timed and _FAILED.search(message):
                 tells, level = True, "warning"

@@ -111,9 +111,11 @@ def _owner(raised: Raised) -> str | None:
     # Every forward pass runs inside a connector's context manager, so outer frames prove nothing.
     frames = [frame for frame in reversed(raised.frames[-4:]) if _is_transport(frame)]
     places = (raised.name or "", *frames, raised.message)
-    if library := next(filter(None, map(library_of, places)), None):
-        # c10d only passes on what its back end says.
-        return library_of(raised.message) or library if library == "c10d" else library
+    library = next(filter(None, map(library_of, places)), None)
+    if library == "c10d":  # It only passes on what its back end says.
+        return library_of(raised.message) or library
+    if library:
+        return library
     return "vLLM" if any(frame.startswith("vllm/") for frame in raised.frames) else None
 
 

@@ -129,16 +129,16 @@ class LogReader:
     def close(self) -> None:
         self._crashes.close()
         self.cut_off = self._tracebacks.close()
-        if (waiting := self._waiting) and waiting.count > 1 and waiting.last > self._alive_until:
+        if (waiting := self._waiting) and waiting.count > 1 and waiting.last > self.alive_until:
             self._add(waiting)
 
     @property
-    def _alive_until(self) -> int:
+    def alive_until(self) -> int:
         return self.last_sign_of_life if self.died else max(self.last_info, self.last_start)
 
     def _wait(self, record: Record) -> None:
         self.recognised = True
-        if self._waiting and self._waiting.last > self._alive_until:
+        if self._waiting and self._waiting.last > self.alive_until:
             self._waiting.count, self._waiting.last = self._waiting.count + 1, record.order
         else:
             self._waiting = Failure.of(record, Symptom(SIGNATURES["hang"], "vLLM"), warned=True)
@@ -181,8 +181,7 @@ class LogReader:
         self._add(from_chain(chain))
 
     def _add_death(self, failure: Failure | None) -> None:
-        if not self.died:
-            self.last_sign_of_life = max(self.last_info, self.last_start)
+        self.last_sign_of_life = self.alive_until
         self._add(failure)
         self.died = True
 

@@ -147,7 +147,7 @@ def _as_it_turned_out(
     if name == "gid" and evidence.working.get(symptom.device or "", 0) > failure.last:
         return None  # An empty slot of a table in which a GID was then found.
     retried = failure.count >= _MANY_RETRIES and "retry" in failure.message.lower()
-    at_the_end = not log.died and failure.order > max(log.last_info, log.last_start)
+    at_the_end = not log.died and failure.order > log.alive_until
     if retried and failure.known and at_the_end:
         return replace(failure, warned=False)  # It still tries when the log ends.
     if name == "tcp_fallback" and symptom.library == "NCCL" and log.one_node:
@@ -162,9 +162,10 @@ def _as_it_turned_out(
         return replace(failure, warned=True)
     served_on = name in _MISHAPS and failure.last < log.last_served
     stopping = stage == "peer" and failure.order in log.orderly_stop
-    waited = name == "dial" and symptom.library in (None, "c10d") and not failure.exception
-    came_up |= waited and carried_on and failure.progress == "unknown" and not log.died
-    if served_on or stopping or (came_up and (stage == "device" or name in _PASSING)):
+    # A script, or a rank, waits for a peer's port before the server starts.
+    dialled = name == "dial" and symptom.library in (None, "c10d") and not failure.exception
+    waited = dialled and carried_on and failure.progress == "unknown" and not log.died
+    if served_on or stopping or waited or (came_up and (stage == "device" or name in _PASSING)):
         mild = symptom.signature._replace(mild=True)
         return replace(failure, warned=True, symptom=symptom._replace(signature=mild))
     if carried_on and not (failure.known or failure.in_transport or failure.exception):
