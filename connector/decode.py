@@ -140,8 +140,6 @@ class DecodeSide:
         except Exception as error:
             if not request.abort_immediately:
                 self._refuse(leg, as_kvrail_error(error))
-        if leg.claim and leg.claim.ticket.issuer not in self._peers:
-            self._peers.append(leg.claim.ticket.issuer)
 
     def turn_away(self, request: "Request") -> None:
         """Give back the lease of a request that the scheduler will never hear of."""
@@ -357,6 +355,8 @@ class DecodeSide:
             self._prefill_here(leg, "wrong_role")
         elif not leg.claim:
             self._prefill_here(leg, "nothing_handed_over")
+        elif ticket.issuer not in self._peers:
+            self._peers.append(ticket.issuer)
 
     def _join(self, leg: Leg, ticket: Ticket, name: bytes | None = None) -> bool:
         with self._claims.changing(urgent=bool(name)) as table:

@@ -125,6 +125,13 @@ def test_scales_are_compared_head_by_head(start):
     assert "scales is 9.0 and 9.0 here" in decode.status()["ranks"][3]["failures"][0]["message"]
 
 
+@pytest.mark.parametrize("refused", [False, True])
+def test_workers_connect_ahead_only_for_a_leg_that_will_load(start, refused):
+    (prefill, decode), tokens = start("gated_delta", {}, {}), prompt(50, seed=1)
+    decode.submit(tokens, prefill.serve(tokens, PREFILL).params, abort_immediately=refused)
+    assert len(decode.scheduler.schedule().kv_connector_metadata.peers) == (not refused)
+
+
 def test_a_hybrid_model_loads_only_what_a_turn_adds(start):
     prefill, decode = start("gated_delta", {}, {})
     conversation, sizes = prompt(700, seed=3), []
