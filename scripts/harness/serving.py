@@ -8,11 +8,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .lineup import MEDIUM, ON_CPU, SHORT, Lineup, Pair, show
+from .lineup import MEDIUM, ON_CPU, SHORT, Lineup, Pair, new_prompt, show
 from .servers import Router, running
 
-_RATES = (0.5, 1, 2) if ON_CPU else (2, 5, 10)
-_SECONDS = 20 if ON_CPU else 10
+_RATES = (0.5, 1, 2) if ON_CPU else (2, 5, 8)
+_SECONDS = 20
+_PROMPT, _ANSWER = (SHORT, 16) if ON_CPU else (MEDIUM // 2, 64)
 _PANELS = {"ttft": "Time to first token", "itl": "Time between tokens"}
 _FIGURES = [f"{which}_{name}_ms" for name in _PANELS for which in ("median", "p99")]
 
@@ -21,6 +22,10 @@ def run(lineup: Lineup, pairs: dict[str, Pair], plot: Path | None) -> None:
     results: dict[str, list[dict[str, float]]] = {name: [] for name in pairs}
     routers = [lineup.router(name, pair) for name, pair in pairs.items()]
     with running(*routers):
+        for pair, router in zip(pairs.values(), routers, strict=True):
+            # Or the first rate's p99 would be that of connecting.
+            with lineup.turn_of(pair):
+                router.complete(new_prompt(_PROMPT), max_tokens=_ANSWER)
         for seed, rate in enumerate(_RATES):
             for (name, pair), router in zip(pairs.items(), routers, strict=True):
                 with lineup.turn_of(pair):
@@ -37,8 +42,8 @@ def _serve(folder: Path, router: Router, rate: float, seed: int) -> dict[str, fl
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve"),
         *("--base-url", router.url, "--model", "model", "--tokenizer", folder),
-        *("--dataset-name", "random", "--random-input-len", SHORT if ON_CPU else MEDIUM // 2),
-        *("--random-output-len", 16 if ON_CPU else 64, "--ignore-eos", "--seed", seed),
+        *("--dataset-name", "random", "--random-input-len", _PROMPT),
+        *("--random-output-len", _ANSWER, "--ignore-eos", "--seed", seed),
         *("--request-rate", rate, "--num-prompts", prompts),
         *("--save-result", "--result-filename", file),
     ]
