@@ -26,6 +26,8 @@ TCP = {"settings": {"transport": "tcp"}}
 TRITON = ("--attention-backend", "TRITON_ATTN")
 FP8 = ("--kv-cache-dtype", "fp8")
 GDN = ("--gdn-prefill-backend", "triton")
+# Tuning the gated delta kernels takes minutes, and has no bearing on what a load moves.
+UNTUNED = {"environment": {"VLLM_TRITON_FORCE_FIRST_CONFIG": "1"}}
 SLEEP = ("--enable-sleep-mode",)
 # So that answers equal one engine's, however they are batched.
 FLOAT32 = ("--dtype", "float32", *TRITON)
@@ -59,12 +61,11 @@ ENGINES = {
     "window 16": ("swa", ("--block-size", 16), {}),
     "hybrid": ("hybrid", (), {}),
     "hybrid twin": ("hybrid", (), {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}),
-    "delta": ("delta", GDN, {}),
-    "delta twin": ("delta", GDN, {}),
+    **dict.fromkeys(("delta", "delta twin"), ("delta", GDN, UNTUNED)),
     "draft": ("dense", ("--speculative-config", "DRAFT"), {}),
     "draft twin": ("dense", ("--speculative-config", "DRAFT"), {}),
     **dict.fromkeys(("eagle", "eagle twin"), ("dense", ("--speculative-config", "EAGLE"), {})),
-    **dict.fromkeys(("mtp", "mtp twin"), ("delta", (*GDN, "--speculative-config", "MTP"), {})),
+    **dict.fromkeys(("mtp", "mtp twin"), ("delta", (*GDN, "--speculative-config", "MTP"), UNTUNED)),
     "sleeper": ("dense", SLEEP, {}),
     "sleeper twin": ("dense", SLEEP, {}),
     "sleeper tcp": ("dense", SLEEP, TCP),
